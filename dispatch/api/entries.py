@@ -6,6 +6,7 @@ from datetime import timedelta
 from itertools import chain
 from typing import Any
 
+from dispatch.backends.arvados.records import record_of
 from dispatch.config.arvados_sections import keys_of
 from dispatch.model.container import State
 from dispatch.model.host import Phase
@@ -14,7 +15,6 @@ from dispatch.placement.ledger import Room
 from dispatch.pool.instance import Instance
 from dispatch.pool.run import Run
 from dispatch.queue.entry import Entry
-from dispatch.queue.records import record_of
 from dispatch.scheduler.dispatcher import Dispatcher
 
 Json = dict[str, Any]

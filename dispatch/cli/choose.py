@@ -55,7 +55,7 @@ def _lines(stream: IO[bytes]) -> Iterator[bytes]:
 
 
 def _request(line: bytes) -> Request:
-    from dispatch.queue.records import container_of
+    from dispatch.backends.arvados.records import container_of
 
     if len(line) > MAX_LINE:
         raise ValueError(f"longer than {MAX_LINE >> 20}MiB")

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from math import inf
 
+from dispatch.cloud.orders import Tagging
 from dispatch.config.arvados_sections import CloudVms
 from dispatch.model.clock import Clock
 from dispatch.model.cloud import Cloud
@@ -12,7 +13,6 @@ from dispatch.model.host import Connect
 from dispatch.model.inbox import Inbox
 from dispatch.pool.instance import Instance
 from dispatch.pool.lifecycle import WorkerState
-from dispatch.pool.orders import Tagging
 from dispatch.pool.rollout import Rollout
 from dispatch.pool.stats import Stats
 from dispatch.pool.supply import Supply

@@ -9,6 +9,7 @@ from itertools import count
 from random import Random
 from sys import maxsize
 
+from dispatch.cloud.orders import Tagging
 from dispatch.config.settings import Settings
 from dispatch.model.clock import Clock
 from dispatch.model.cloud import Cloud, Power, Tag, Vm
@@ -31,7 +32,6 @@ from dispatch.pool.departure import note_departure
 from dispatch.pool.instance import Instance
 from dispatch.pool.keeper import Keeper
 from dispatch.pool.lifecycle import Exit, IdleBehavior, WorkerState
-from dispatch.pool.orders import Tagging
 from dispatch.pool.rollout import Rollout
 from dispatch.pool.run import Delivery, Run
 from dispatch.pool.stats import Stats

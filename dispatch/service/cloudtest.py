@@ -10,7 +10,9 @@ from random import SystemRandom
 
 import asyncssh
 
+from dispatch.backends.connect import connector, public_key, ssh_to
 from dispatch.cloud.drivers import make_cloud
+from dispatch.cloud.orders import Tagging
 from dispatch.config.credentials import Credentials
 from dispatch.config.settings import Settings
 from dispatch.model.cloud import (
@@ -27,8 +29,6 @@ from dispatch.model.container import Attempt, Cause, Ending, Job
 from dispatch.model.host import Host, Launch
 from dispatch.model.resources import Claim, InstanceType, Request
 from dispatch.model.units import format_duration
-from dispatch.pool.hosts.connect import connector, public_key, ssh_to
-from dispatch.pool.orders import Tagging
 from dispatch.service.checklist import Checklist, Failed, NotYet, Step
 from dispatch.service.teardown import Teardown
 

@@ -12,6 +12,9 @@ from tempfile import TemporaryDirectory
 from aiohttp import web
 
 from dispatch.api.app import open_management
+from dispatch.backends.arvados.client import ArvadosClient
+from dispatch.backends.connect import connector, public_key
+from dispatch.backends.native.builtin_client import BuiltinClient
 from dispatch.cloud.drivers import make_cloud
 from dispatch.config.addresses import service_urls
 from dispatch.config.credentials import FILE_NAME, Credentials, ensure_credentials
@@ -23,9 +26,6 @@ from dispatch.model.clock import Clock
 from dispatch.model.cloud import Vm
 from dispatch.model.host import Connect, Host
 from dispatch.model.resources import InstanceType
-from dispatch.pool.hosts.connect import connector, public_key
-from dispatch.queue.builtin_client import BuiltinClient
-from dispatch.queue.client import ArvadosClient
 from dispatch.scheduler.dispatcher import Dispatcher
 from dispatch.service.listen import private_socket, runner_of
 from dispatch.service.logs import LEVELS, configure_logging

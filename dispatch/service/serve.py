@@ -12,15 +12,15 @@ import structlog
 from aiohttp import web
 
 from dispatch.api.app import open_management
+from dispatch.backends.arvados.client import ArvadosClient
+from dispatch.backends.connect import connector, public_key
+from dispatch.backends.native.builtin_client import BuiltinClient
 from dispatch.cloud.drivers import make_cloud
 from dispatch.config.credentials import FILE_NAME, Credentials, ensure_credentials
 from dispatch.config.servable import check_servable
 from dispatch.config.settings import Settings
 from dispatch.controller.app import MAX_BODY, open_controller
 from dispatch.model.clock import Clock
-from dispatch.pool.hosts.connect import connector, public_key
-from dispatch.queue.builtin_client import BuiltinClient
-from dispatch.queue.client import ArvadosClient
 from dispatch.scheduler.dispatcher import Dispatcher
 from dispatch.service.heap import tend_heap
 from dispatch.service.listen import listen, private_socket, runner_of

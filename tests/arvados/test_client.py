@@ -6,12 +6,12 @@ import subprocess
 import pytest
 from aiohttp import web
 
+from dispatch.backends.arvados import transport
+from dispatch.backends.arvados.client import ArvadosClient
 from dispatch.config import tls
 from dispatch.model.clock import Clock
 from dispatch.model.container import State, Status
 from dispatch.model.controller import ControllerRefused, ControllerUnavailable
-from dispatch.queue import transport
-from dispatch.queue.client import ArvadosClient
 from tests.support.fake_arvados import THEM, TOKEN, US, FakeArvados, uuid_for
 from tests.support.programs import free_port, require
 from tests.support.settings import make_settings

@@ -12,6 +12,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from dispatch.backends.arvados.crunch_run import Listing, parse_listing
+from dispatch.backends.connect import connector
 from dispatch.config.credentials import Credentials
 from dispatch.config.errors import ConfigError
 from dispatch.config.load import load_settings
@@ -20,8 +22,6 @@ from dispatch.model.cloud import Price
 from dispatch.model.container import Attempt
 from dispatch.model.host import Daemon, HostRefused, Launch, Process, Report
 from dispatch.model.resources import Claim, Gpus, InstanceType, Request
-from dispatch.pool.hosts.connect import connector
-from dispatch.pool.hosts.crunch_run import Listing, parse_listing
 from tests.arvados.installation import CLUSTER, Installation
 from tests.support.fake_arvados import TOKEN, uuid_for
 from tests.support.settings import config_text

@@ -6,9 +6,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from dispatch.backends.arvados.records import MalformedRecord, container_of, record_of, status_of
 from dispatch.model.container import Container, State, Status
 from dispatch.model.resources import GpuRequest, Port, Request
-from dispatch.queue.records import MalformedRecord, container_of, record_of, status_of
 
 UUID = "zzzzz-dz642-000000000000001"
 NO_GPU = {"stack": "", "driver_version": "", "hardware_target": [], "device_count": 0, "vram": 0}

@@ -17,11 +17,11 @@ from pathlib import Path
 import asyncssh
 import pytest
 
+from dispatch.backends.ssh import Ssh
 from dispatch.cloud.drivers import make_cloud
 from dispatch.model.cloud import SECRET_FILE, CloudError, Order
 from dispatch.model.host import HostRefused, HostUnreachable
 from dispatch.model.resources import InstanceType
-from dispatch.pool.hosts.ssh import Ssh
 from tests.support.loopback import Loopback, path_on, processes
 from tests.support.podman import podman  # noqa: F401
 from tests.support.programs import free_port

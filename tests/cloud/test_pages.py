@@ -12,10 +12,10 @@ from dispatch.cloud.azure import AzureCloud
 from dispatch.cloud.drivers import make_cloud
 from dispatch.cloud.ec2 import Ec2Cloud
 from dispatch.cloud.gce import GceCloud
+from dispatch.cloud.orders import Tagging
 from dispatch.config.driver_parameters import DriverParameters
 from dispatch.config.load import parse_settings
 from dispatch.config.servable import check_servable
-from dispatch.pool.orders import Tagging
 from tests.cloud.conftest import FAKES, only
 from tests.cloud.orders import PUBLIC_KEY, SET_ID, order
 from tests.support.settings import config_text

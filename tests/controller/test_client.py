@@ -7,11 +7,11 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import RawTestServer
 
+from dispatch.backends.native.builtin_client import BuiltinClient
+from dispatch.backends.native.bundler import Bundler
 from dispatch.model.clock import Clock
 from dispatch.model.container import Attempt
 from dispatch.model.controller import ControllerUnavailable, Progress
-from dispatch.queue.builtin_client import BuiltinClient
-from dispatch.queue.bundler import Bundler
 from tests.support.settings import make_settings
 
 STATUS = {"uuid": "c", "state": "Locked", "priority": 1}

@@ -7,8 +7,9 @@ from contextlib import contextmanager
 from itertools import count
 from typing import NamedTuple
 
+from dispatch.cloud import orders
 from dispatch.placement import dealing, ledger, market
-from dispatch.pool import census, commander, instance, keeper, orders, pool, supply
+from dispatch.pool import census, commander, instance, keeper, pool, supply
 from dispatch.queue import mirror
 from dispatch.scheduler import executor, operations, reconcile
 from tests.faults.diary import Diary

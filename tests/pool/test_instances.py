@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 from structlog.testing import capture_logs
 
+from dispatch.cloud.orders import Tagging
 from dispatch.model.cloud import (
     BadCredentials,
     BadRequest,
@@ -17,7 +18,6 @@ from dispatch.model.cloud import (
 )
 from dispatch.model.container import State
 from dispatch.pool.lifecycle import IdleBehavior
-from dispatch.pool.orders import Tagging
 from tests.support.world import MENU, World, story
 
 SIMILAR = {

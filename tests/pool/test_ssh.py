@@ -8,10 +8,10 @@ import signal
 import asyncssh
 import pytest
 
+from dispatch.backends import ssh as ssh_module
+from dispatch.backends.ssh import Ssh
 from dispatch.model.cloud import SECRET_FILE
 from dispatch.model.host import HostRefused, HostUnreachable
-from dispatch.pool.hosts import ssh as ssh_module
-from dispatch.pool.hosts.ssh import Ssh
 from tests.support.waiting import eventually
 
 ASK = f"cat {SECRET_FILE}"

@@ -5,12 +5,12 @@ import os
 import signal
 from pathlib import Path
 
+from dispatch.backends.native.runner import RunnerHost
+from dispatch.backends.native.runner_package import DIRECTORY
 from dispatch.model.cloud import SECRET_FILE
 from dispatch.model.container import Attempt, Job
 from dispatch.model.host import Launch, Phase
 from dispatch.model.resources import Claim, Gpus, InstanceType, Request
-from dispatch.pool.hosts.runner import RunnerHost
-from dispatch.pool.hosts.runner_package import DIRECTORY
 from dispatch.runner.files import read, read_json
 from dispatch.runner.processes import BOOT, identify
 from tests.support.settings import make_settings

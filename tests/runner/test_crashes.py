@@ -8,10 +8,10 @@ import sys
 
 import pytest
 
+from dispatch.backends.native import runner
 from dispatch.model.container import Cause, Ending
 from dispatch.model.host import HostError, HostUnreachable, Phase
 from dispatch.model.resources import Claim
-from dispatch.pool.hosts import runner
 from dispatch.runner import record
 from dispatch.runner.processes import BOOT, identify
 from tests.runner.bench import FOREVER, alive, launch, once

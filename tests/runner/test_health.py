@@ -6,10 +6,10 @@ import subprocess
 
 import pytest
 
+from dispatch.backends.native import runner_messages
 from dispatch.model.container import Cause, Ending
 from dispatch.model.host import HostRefused, Phase
 from dispatch.model.resources import Claim, Gpus, Request
-from dispatch.pool.hosts import runner_messages
 from dispatch.runner.files import read_json
 from tests.runner.bench import once
 from tests.support.waiting import eventually

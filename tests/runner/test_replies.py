@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from dispatch.backends.native.runner_messages import MOST_ENTRIES, read_output, read_report
 from dispatch.model.host import HostUnreachable
-from dispatch.pool.hosts.runner_messages import MOST_ENTRIES, read_output, read_report
 from dispatch.runner.wire import Decoder, encode
 
 PROCESS = {"attempt": ["zzzzz-dz642-1", 1], "phase": "exited", "ending": {"cause": "exit"}}

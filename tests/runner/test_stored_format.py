@@ -9,10 +9,10 @@ from pathlib import Path
 
 import pytest
 
+from dispatch.backends.native.runner_package import DIRECTORY, zipapp
 from dispatch.model.container import Attempt, Cause, Ending
 from dispatch.model.host import Daemon, HostRefused, Phase, Process, Report
 from dispatch.model.resources import Claim, Port
-from dispatch.pool.hosts.runner_package import DIRECTORY, zipapp
 from dispatch.runner.tombstones import GENERATION, Tombstones
 from tests.runner.bench import FOREVER, alive, snapshot
 

@@ -8,12 +8,12 @@ from datetime import timedelta
 import aiohttp
 from aiohttp import web
 
+from dispatch.backends.native.builtin_client import BuiltinClient
 from dispatch.config.credentials import Credentials
 from dispatch.controller.app import MAX_BODY, open_controller
 from dispatch.model.clock import Clock
 from dispatch.model.container import Cause, Ending
 from dispatch.model.controller import Charge, Progress
-from dispatch.queue.builtin_client import BuiltinClient
 from tests.support.settings import make_settings
 
 ROOT, MANAGEMENT = "root-token-0123456789", "management-token-0123456789"

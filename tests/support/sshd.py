@@ -15,10 +15,10 @@ from pathlib import Path
 import asyncssh
 import pytest
 
+from dispatch.backends.ssh import Ssh
 from dispatch.cloud.loopback.machine import PRIVATE_PATHS, Plug, furnish
 from dispatch.cloud.loopback.processes import Census, Reaper, marks
 from dispatch.model.cloud import SECRET_FILE, Vm
-from dispatch.pool.hosts.ssh import Ssh
 from tests.support.programs import require
 from tests.support.waiting import until
 

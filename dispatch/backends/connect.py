@@ -2,15 +2,15 @@
 
 import asyncssh
 
+from dispatch.backends.arvados.crunch_run import crunch_run_hosts
+from dispatch.backends.native.runner import RunnerHost
+from dispatch.backends.ssh import Ssh
 from dispatch.config.credentials import Credentials
 from dispatch.config.settings import Settings
 from dispatch.model.clock import Clock
 from dispatch.model.cloud import Vm
 from dispatch.model.host import Connect, Host
 from dispatch.model.resources import InstanceType
-from dispatch.pool.hosts.crunch_run import crunch_run_hosts
-from dispatch.pool.hosts.runner import RunnerHost
-from dispatch.pool.hosts.ssh import Ssh
 
 
 def connector(settings: Settings, credentials: Credentials, *, read_only: bool = False) -> Connect:

@@ -5,9 +5,9 @@ from collections import deque
 from collections.abc import Awaitable, Callable
 from typing import Any, NamedTuple
 
+from dispatch.backends.arvados.transport import TIMEOUT
 from dispatch.model.controller import ControllerUnavailable
 from dispatch.model.turns import in_turns
-from dispatch.queue.transport import TIMEOUT
 
 MAX_CALLS = 100
 MAX_BYTES = 4 * 2**20

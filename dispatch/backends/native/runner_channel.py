@@ -7,10 +7,10 @@ from contextlib import suppress
 
 import asyncssh
 
+from dispatch.backends.native.runner_package import ABSENT
+from dispatch.backends.ssh import SHOWN_STDERR, Channel
 from dispatch.model.host import HostRefused, HostUnreachable
 from dispatch.model.text import printable
-from dispatch.pool.hosts.runner_package import ABSENT
-from dispatch.pool.hosts.ssh import SHOWN_STDERR, Channel
 from dispatch.runner.wire import MAX_MESSAGE, Decoder, Json, encode
 
 READ_SIZE = 2**18

@@ -8,6 +8,10 @@ from typing import NamedTuple
 
 import structlog
 
+from dispatch.backends.arvados.crunch_run_input import Inputs
+from dispatch.backends.arvados.crunch_run_program import Program
+from dispatch.backends.arvados.crunch_run_setup import choose_program, complete_cluster
+from dispatch.backends.ssh import Ssh
 from dispatch.config.credentials import Credentials
 from dispatch.config.settings import Settings
 from dispatch.model.clock import Clock
@@ -15,10 +19,6 @@ from dispatch.model.cloud import Price
 from dispatch.model.container import Attempt
 from dispatch.model.host import Daemon, Host, HostError, HostRefused, Launch, Process, Report
 from dispatch.model.resources import InstanceType
-from dispatch.pool.hosts.crunch_run_input import Inputs
-from dispatch.pool.hosts.crunch_run_program import Program
-from dispatch.pool.hosts.crunch_run_setup import choose_program, complete_cluster
-from dispatch.pool.hosts.ssh import Ssh
 
 log = structlog.get_logger()
 

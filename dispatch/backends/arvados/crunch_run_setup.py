@@ -7,9 +7,9 @@ from pathlib import Path
 
 import yaml
 
+from dispatch.backends.arvados.crunch_run_program import Deployed, Installed, LeftBehind, Program
 from dispatch.config.errors import ConfigError
 from dispatch.config.settings import Settings
-from dispatch.pool.hosts.crunch_run_program import Deployed, Installed, LeftBehind, Program
 
 ARVADOS_ITSELF = "/proc/self/exe"
 # Two packages of one binary, which goes by the name that it is run under.

@@ -5,15 +5,15 @@ from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from pathlib import Path
 
+from dispatch.backends.native import runner_messages as messages
+from dispatch.backends.native import runner_package as package
+from dispatch.backends.native.runner_channel import RunnerAbsent, RunnerChannel
+from dispatch.backends.ssh import Ssh
 from dispatch.config.settings import Settings
 from dispatch.model.cloud import Price
 from dispatch.model.container import Attempt
 from dispatch.model.host import Daemon, HostError, HostRefused, HostUnreachable, Launch, Report
 from dispatch.model.resources import InstanceType
-from dispatch.pool.hosts import runner_messages as messages
-from dispatch.pool.hosts import runner_package as package
-from dispatch.pool.hosts.runner_channel import RunnerAbsent, RunnerChannel
-from dispatch.pool.hosts.ssh import Ssh
 from dispatch.runner.wire import Json, decode
 
 REPLY_TIMEOUT = 90.0

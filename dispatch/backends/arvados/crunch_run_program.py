@@ -9,8 +9,8 @@ from typing import Protocol
 
 import asyncssh
 
+from dispatch.backends.ssh import COMMAND_TIMEOUT, Channel, Ssh
 from dispatch.model.host import HostRefused, HostUnreachable
-from dispatch.pool.hosts.ssh import COMMAND_TIMEOUT, Channel, Ssh
 
 # Arvados's one binary acts as crunch-run under this name, whatever follows the tilde.
 NAME = "crunch-run~"

@@ -8,6 +8,7 @@ from pathlib import PurePosixPath
 
 from pydantic import TypeAdapter, ValidationError
 
+from dispatch.backends.native.runner_package import DIRECTORY
 from dispatch.config.settings import Settings
 from dispatch.model.container import Attempt, Job
 from dispatch.model.host import (
@@ -21,7 +22,6 @@ from dispatch.model.host import (
 )
 from dispatch.model.resources import Claim
 from dispatch.model.text import printable
-from dispatch.pool.hosts.runner_package import DIRECTORY
 from dispatch.runner.vm import ATTEMPT_NAME, DAEMON_NAME
 from dispatch.runner.wire import ENGINE_TIMEOUT, OUTPUT_PIECE, Json
 

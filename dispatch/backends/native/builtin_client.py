@@ -8,6 +8,9 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 from pydantic_core import to_jsonable_python
 
+from dispatch.backends.arvados.client import ArvadosClient, well_formed
+from dispatch.backends.arvados.records import container_of, status_of
+from dispatch.backends.native.bundler import Bundler
 from dispatch.config.settings import Settings
 from dispatch.model.clock import Clock
 from dispatch.model.container import Container, Job, Status
@@ -20,9 +23,6 @@ from dispatch.model.controller import (
     Usage,
 )
 from dispatch.model.turns import in_turns
-from dispatch.queue.bundler import Bundler
-from dispatch.queue.client import ArvadosClient, well_formed
-from dispatch.queue.records import container_of, status_of
 
 OURS = "/dispatch/v1"
 LONGEST_POLL = 20.0

@@ -5,12 +5,12 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
+from dispatch.backends.arvados.records import MalformedRecord, container_of, status_of, uuid_of
+from dispatch.backends.arvados.transport import MAX_REPLY, ReplyTooLarge, ServerFault, Transport
 from dispatch.config.settings import Settings
 from dispatch.model.clock import Clock
 from dispatch.model.container import Container, State, Status
 from dispatch.model.controller import ControllerRefused, ControllerUnavailable
-from dispatch.queue.records import MalformedRecord, container_of, status_of, uuid_of
-from dispatch.queue.transport import MAX_REPLY, ReplyTooLarge, ServerFault, Transport
 
 Filter = tuple[str, str, object]
 

@@ -1,0 +1,1 @@
+"""An Arvados cluster's controller, and crunch-run on the VMs."""

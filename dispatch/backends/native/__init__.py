@@ -1,0 +1,1 @@
+"""The built-in controller, and our own runner on the VMs."""
