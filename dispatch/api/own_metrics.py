@@ -16,7 +16,6 @@ ERROR_KINDS = {
     cloud.RateLimited: "rate_limit",
     cloud.QuotaExceeded: "quota",
     cloud.NoCapacity: "capacity",
-    cloud.NoGroupCapacity: "capacity",
     cloud.BadCredentials: "credentials",
     cloud.BadRequest: "bad_request",
 }
@@ -97,10 +96,10 @@ def _daemons(pool: Pool) -> Iterator[Family]:
 
 
 def _troubles(dispatcher: Dispatcher) -> Iterator[Family]:
-    kinds = {error.__name__: kind for error, kind in ERROR_KINDS.items()}
-    errors = dict.fromkeys([*kinds.values(), "other"], 0)
-    for name, count in dispatcher.pool.stats.cloud_errors.items():
-        errors[kinds.get(name, "other")] += count
+    errors = dict.fromkeys([*ERROR_KINDS.values(), "other"], 0)
+    for error, count in dispatcher.pool.stats.cloud_errors.items():
+        kinds = (kind for base, kind in ERROR_KINDS.items() if issubclass(error, base))
+        errors[next(kinds, "other")] += count
     yield Family("counter", "cloud_errors_total", "Failed calls to the cloud.", errors, ("kind",))
     yield Family(
         "gauge",

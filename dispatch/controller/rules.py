@@ -108,7 +108,7 @@ def report(standing: Standing, progress: Progress, limits: Limits) -> Standing:
 
 def _end(standing: Standing, ending: Ending, limits: Limits) -> Standing:
     standing = standing._replace(ending=ending, error="")
-    again = False
+    again = ending.cause is Cause.SERVICE_UNAVAILABLE
     if ending.cause in COMMAND_ENDED and ending.exit_code != 0:
         standing = standing._replace(failures=standing.failures + 1)
         again = standing.failures <= standing.retries

@@ -10,6 +10,7 @@ from dispatch.model.resources import InstanceType
 
 # Where user data puts the instance secret, which shows that a host key belongs to our VM.
 SECRET_FILE = "/var/run/arvados-instance-secret"
+SMALLEST_ROOT_DISK = 8 * 2**30
 
 
 class Tag(StrEnum):
@@ -42,6 +43,7 @@ class Vm:
     address: str = ""  # blank until it has one
     ssh_port: int | None = None  # None: CloudVMs.SSHPort
     power: Power = Power.ON
+    state_reason: str = ""  # why it is off or terminated, where the cloud tells
     created_at: datetime | None = None
     prices: tuple[Price, ...] = ()  # a spot VM's, oldest first, where the cloud tells them
 
@@ -66,15 +68,63 @@ class RateLimited(CloudError):
 
 
 class QuotaExceeded(CloudError):
-    """No VM of any type can be had until one goes."""
+    """The account may not have this VM beside those that it has.
+
+    This class is for a quota on the number of VMs or addresses. Its subclasses are for quotas
+    that count something else, under which a smaller type may still be had.
+    """
+
+    @staticmethod
+    def units(instance_type: InstanceType) -> int:
+        """How much of the quota one VM uses."""
+        return 1
+
+    @staticmethod
+    def scope(instance_type: InstanceType, quota_group: str) -> str:
+        """The same for all the types that share the quota."""
+        return ""
+
+
+class VcpuQuotaExceeded(QuotaExceeded):
+    """The vCPUs of a region. Spot VMs have a quota of their own."""
+
+    @staticmethod
+    def units(instance_type: InstanceType) -> int:
+        return instance_type.vcpus
+
+    @staticmethod
+    def scope(instance_type: InstanceType, quota_group: str) -> str:
+        return "spot" if instance_type.preemptible else ""
+
+
+class FamilyQuotaExceeded(VcpuQuotaExceeded):
+    """The vCPUs of one quota group."""
+
+    @staticmethod
+    def scope(instance_type: InstanceType, quota_group: str) -> str:
+        return quota_group
+
+
+class GpuQuotaExceeded(QuotaExceeded):
+    """The GPUs of one quota group."""
+
+    @staticmethod
+    def units(instance_type: InstanceType) -> int:
+        return instance_type.gpus.count or 1  # the config may not mention a type's GPUs
+
+    @staticmethod
+    def scope(instance_type: InstanceType, quota_group: str) -> str:
+        return f"{quota_group} with {instance_type.gpus.stack or 'no'} GPUs"
+
+
+class DiskQuotaExceeded(QuotaExceeded):
+    @staticmethod
+    def units(instance_type: InstanceType) -> int:
+        return SMALLEST_ROOT_DISK + instance_type.added_scratch
 
 
 class NoCapacity(CloudError):
     """This type cannot be had for now, in any subnet."""
-
-
-class NoGroupCapacity(NoCapacity):
-    """Nor can any type of its quota group."""
 
 
 class BadCredentials(CloudError):
@@ -93,7 +143,7 @@ class Cloud(Protocol):
         """For how many seconds listings may leave out a VM that exists."""
 
     def quota_group(self, instance_type: InstanceType) -> str:
-        """The same name for all the types that one NoGroupCapacity rules out."""
+        """The same name for all the types whose vCPUs the cloud counts against one quota."""
 
     async def create(self, order: Order) -> Vm: ...
 

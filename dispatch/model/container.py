@@ -79,6 +79,8 @@ class Cause(StrEnum):
     TIME_LIMIT = "time_limit"
     BAD_IMAGE = "bad_image"
     START_FAILED = "start_failed"  # the command never ran, and may run on another instance
+    # A service that it needs in order to start, such as a registry, is down. It waits for that.
+    SERVICE_UNAVAILABLE = "service_unavailable"
     VM_LOST = "vm_lost"
     CANCELLED = "cancelled"
     UNSATISFIABLE = "unsatisfiable"  # it asks for what this configuration does not have

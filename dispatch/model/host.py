@@ -97,6 +97,7 @@ class Report:
     processes: Sequence[Process] = ()  # every attempt that lives or awaits collection
     daemons: Sequence[DaemonStatus] = ()
     broken: str = ""  # why the VM should take no more work: a full disk, missing GPUs
+    boot_id: str = ""  # changes when the VM reboots; blank if the host cannot tell
 
 
 class Host(Protocol):

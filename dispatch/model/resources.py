@@ -34,6 +34,7 @@ class InstanceType:
     added_scratch: int = 0
     preemptible: bool = False
     gpus: Gpus = Gpus()
+    image: str = ""  # blank: CloudVMs.ImageID
 
     @property
     def scratch(self) -> int:

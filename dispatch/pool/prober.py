@@ -6,7 +6,7 @@ from contextlib import suppress
 from dispatch.model.host import Host, HostError, HostRefused, HostUnreachable
 from dispatch.pool.context import Context
 from dispatch.pool.instance import Instance
-from dispatch.pool.lifecycle import IdleBehavior, WorkerState
+from dispatch.pool.lifecycle import Exit, IdleBehavior, WorkerState
 
 FIRST_RETRY = 0.1
 BOOT_PROBE_INTERVAL = 1.0  # every container that waits for this instance waits for this too
@@ -56,6 +56,9 @@ class Prober:
         stats.good_probes.add(now - asked)
         if instance.failing_since is not None and instance.ready_at is not None:
             instance.log.info("instance answers again")
+        if report.broken and instance.order and instance.ready_at is None and not instance.shutdown:
+            self._context.supply.failed(instance.type, report.broken)
+            instance.begin_shutdown(Exit.BOOT_FAILED, report.broken, now)
         instance.absorb(report, asked, now)
         instance.booted |= bool(report.processes)
         self._reprieve()

@@ -28,7 +28,7 @@ class Stats:
     boot_outcomes: Counter[str] = field(default_factory=Counter)
     disappeared: Counter[str] = field(default_factory=Counter)  # by state
     operations: Counter[tuple[str, bool]] = field(default_factory=Counter)  # (name, failed)
-    cloud_errors: Counter[str] = field(default_factory=Counter)  # by the name of their class
+    cloud_errors: Counter[type[Exception]] = field(default_factory=Counter)
     time_to_ssh: Durations = field(default_factory=Durations)
     time_to_ready: Durations = field(default_factory=Durations)
     time_to_disappear: Durations = field(default_factory=Durations)

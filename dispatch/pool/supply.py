@@ -15,7 +15,6 @@ from dispatch.model.cloud import (
     Cloud,
     CloudError,
     NoCapacity,
-    NoGroupCapacity,
     QuotaExceeded,
     RateLimited,
 )
@@ -58,7 +57,7 @@ class Supply:
             result = await request()
         except CloudError as error:
             self._stats.operations[operation, True] += 1
-            self._stats.cloud_errors[type(error).__name__] += 1
+            self._stats.cloud_errors[type(error)] += 1
             if isinstance(error, RateLimited):
                 pause = min(error.retry_after or 0, QUOTA_HOLD)
                 self._throttle.fail(
@@ -79,12 +78,12 @@ class Supply:
         now = self._clock.now()
         match error:
             case QuotaExceeded():
-                hold = CAPACITY_HOLD if pool_is_empty else QUOTA_HOLD
-                self._quota.fail(now, f"the cloud's quota is used up: {error}", hold)
-            case NoGroupCapacity():
-                for other in self._group_of(kind):
-                    reason = f"the cloud's quota for {other.name} is used up: {error}"
-                    self._scarce[other.name].fail(now, reason, CAPACITY_HOLD)
+                reason = f"the cloud's quota has no room for {kind.name}: {error}"
+                if type(error) is QuotaExceeded:
+                    self._quota.fail(now, reason, CAPACITY_HOLD if pool_is_empty else QUOTA_HOLD)
+                else:
+                    for other in self._no_smaller(kind, error):
+                        self._scarce[other.name].fail(now, reason, CAPACITY_HOLD)
             case NoCapacity():
                 reason = f"the cloud has no {kind.name} to give: {error}"
                 self._scarce[kind.name].fail(now, reason, CAPACITY_HOLD)
@@ -148,9 +147,15 @@ class Supply:
     def _reason(self, hold: Backoff) -> str:
         return hold.reason if hold.active(self._clock.now()) else ""
 
-    def _group_of(self, kind: InstanceType) -> list[InstanceType]:
-        group = self._cloud.quota_group(kind)
-        return [other for other in self._types.values() if self._cloud.quota_group(other) == group]
+    def _no_smaller(self, refused: InstanceType, quota: QuotaExceeded) -> list[InstanceType]:
+        def scope(kind: InstanceType) -> str:
+            return quota.scope(kind, self._cloud.quota_group(kind))
+
+        return [
+            other
+            for other in self._types.values()
+            if scope(other) == scope(refused) and quota.units(other) >= quota.units(refused)
+        ]
 
     def _report(self, operation: str, error: CloudError) -> None:
         """An error that repeats is logged once."""

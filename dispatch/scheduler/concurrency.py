@@ -18,6 +18,7 @@ class Concurrency:
         # Under pack an instance holds many containers, so a quota of instances says little.
         self._follows_quota = settings.dispatch.policy == "arvados"
         self._supervisor_fraction = cloud_vms.supervisor_fraction
+        self._max_instances = cloud_vms.max_instances or maxsize
         self._within_quota = 0  # the most instances that we have had since the quota was last met
 
     def adjust(
@@ -46,4 +47,6 @@ class Concurrency:
         """If supervisors could take every place, their children would never run."""
         if not (self.cap and self._supervisor_fraction):
             return maxsize
-        return max(int(self.cap * self._supervisor_fraction), 1) - running
+        # The cap grows past MaxInstances, and a supervisor may need a whole instance.
+        places = min(self.cap, self._max_instances)
+        return max(int(places * self._supervisor_fraction), 1) - running

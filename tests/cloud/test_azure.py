@@ -11,11 +11,12 @@ from dispatch.model.cloud import (
     BadCredentials,
     BadRequest,
     CloudError,
+    FamilyQuotaExceeded,
     NoCapacity,
-    NoGroupCapacity,
     Power,
     QuotaExceeded,
     RateLimited,
+    VcpuQuotaExceeded,
 )
 from tests.cloud.conftest import only
 from tests.cloud.orders import OTHER_SET_ID, SET_ID, billed, order
@@ -195,10 +196,11 @@ async def test_a_config_that_cannot_work_is_explained(fake, connect, image, para
         (error(409, "OverconstrainedZonalAllocationRequest"), NoCapacity),
         (
             error(409, "OperationNotAllowed", QUOTA.format("LowPriority").replace("y C", "yC")),
-            NoGroupCapacity,
+            FamilyQuotaExceeded,
         ),
         (error(409, "OperationNotAllowed", "The disk is too small."), BadRequest),
         (error(409, "OperationNotAllowed", "Later.", **{"Retry-After": "1"}), RateLimited),
+        (error(409, "OperationNotAllowed", QUOTA.format("Total Regional")), VcpuQuotaExceeded),
         (error(400, "SubnetIsFull"), QuotaExceeded),
         (error(400, "PublicIPCountLimitReached"), QuotaExceeded),
         (error(400, "InvalidParameter", "The name exceeds 64 characters."), BadRequest),

@@ -12,8 +12,8 @@ from dispatch.model.cloud import (
     BadCredentials,
     BadRequest,
     CloudError,
+    FamilyQuotaExceeded,
     NoCapacity,
-    NoGroupCapacity,
     Power,
     QuotaExceeded,
     RateLimited,
@@ -173,7 +173,7 @@ async def test_a_vm_is_not_listed_while_the_cloud_may_yet_fail_to_make_it(fake, 
     ("stage", "kind"),
     [
         (lambda fake: setattr(fake, "quota", 0), QuotaExceeded),
-        (lambda fake: fake.group_quota_reached.add(fake.small), NoGroupCapacity),
+        (lambda fake: fake.group_quota_reached.add(fake.small), FamilyQuotaExceeded),
         (lambda fake: fake.sold_out.add(fake.small), NoCapacity),
         (lambda fake: fake.upon("create", THROTTLE), RateLimited),
         (lambda fake: setattr(fake, "image", "") or setattr(fake, "images", ()), BadRequest),
@@ -186,7 +186,7 @@ async def test_a_refusal_has_its_kind_is_not_repeated_and_leaves_nothing(
     fake.operations_take = 2
     stage(fake)
 
-    assert type(await failure(cloud.create(order(fake.small, added_scratch=GIB)))) is kind
+    assert isinstance(await failure(cloud.create(order(fake.small, added_scratch=GIB))), kind)
 
     assert (fake.count("create") or fake.count("DescribeImages")) == 1
     assert fake.resources() == []

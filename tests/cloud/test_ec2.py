@@ -9,7 +9,15 @@ from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import rsa
 from structlog.testing import capture_logs
 
-from dispatch.model.cloud import BadRequest, CloudError, NoCapacity, Power, QuotaExceeded
+from dispatch.model.cloud import (
+    BadRequest,
+    CloudError,
+    DiskQuotaExceeded,
+    FamilyQuotaExceeded,
+    NoCapacity,
+    Power,
+    QuotaExceeded,
+)
 from tests.cloud.conftest import only
 from tests.cloud.orders import GIB, billed, order
 from tests.support.fake_ec2 import ZONES, error
@@ -114,9 +122,9 @@ async def test_a_key_pair_that_was_deleted_is_imported_again(fake, cloud):
     ("code", "message", "kind", "subnets_tried"),
     [
         ("InsufficientFreeAddressesInSubnet", "Full.", QuotaExceeded, 3),
-        ("InsufficientVolumeCapacity", "None.", QuotaExceeded, 3),
+        ("InsufficientVolumeCapacity", "None.", DiskQuotaExceeded, 3),
         ("InsufficientAddressCapacity", "None.", QuotaExceeded, 1),
-        ("MaxSpotInstanceCountExceeded", "Too many.", QuotaExceeded, 1),
+        ("MaxSpotInstanceCountExceeded", "Too many.", FamilyQuotaExceeded, 1),
         ("SpotMaxPriceTooLow", "Too low.", NoCapacity, 3),
         ("Unsupported", "Your requested instance type (m5.large) is not here.", NoCapacity, 3),
         ("Unsupported", "The requested configuration is not supported.", BadRequest, 3),

@@ -6,11 +6,13 @@ from dispatch.model.cloud import (
     BadCredentials,
     BadRequest,
     CloudError,
+    DiskQuotaExceeded,
+    GpuQuotaExceeded,
     NoCapacity,
-    NoGroupCapacity,
     Power,
     QuotaExceeded,
     RateLimited,
+    VcpuQuotaExceeded,
 )
 from dispatch.model.resources import Gpus
 from tests.cloud.conftest import only
@@ -97,9 +99,9 @@ async def test_networks_go_by_name_or_path(fake, connect, parameters, interface)
 @pytest.mark.parametrize(
     ("refusal", "kind"),
     [
-        (error(403, "quotaExceeded", "Quota 'NVIDIA_L4_GPUS' exceeded."), NoGroupCapacity),
-        (error(403, "quotaExceeded", "Quota 'CPUS_ALL_REGIONS' exceeded."), QuotaExceeded),
-        (error(403, "quotaExceeded", "Quota 'SSD_TOTAL_GB' exceeded."), QuotaExceeded),
+        (error(403, "quotaExceeded", "Quota 'NVIDIA_L4_GPUS' exceeded."), GpuQuotaExceeded),
+        (error(403, "quotaExceeded", "Quota 'CPUS_ALL_REGIONS' exceeded."), VcpuQuotaExceeded),
+        (error(403, "quotaExceeded", "Quota 'SSD_TOTAL_GB' exceeded."), DiskQuotaExceeded),
         (error(400, "IP_SPACE_EXHAUSTED_WITH_DETAILS"), QuotaExceeded),
         (error(403, "RESOURCE_OPERATION_RATE_EXCEEDED"), RateLimited),
         (error(503, "ZONE_RESOURCE_POOL_EXHAUSTED_WITH_DETAILS"), NoCapacity),

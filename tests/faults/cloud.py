@@ -3,14 +3,14 @@
 from dataclasses import replace
 from math import inf
 
-from dispatch.model.cloud import BadRequest, NoCapacity, NoGroupCapacity, QuotaExceeded, Tag
+from dispatch.model.cloud import BadRequest, FamilyQuotaExceeded, NoCapacity, QuotaExceeded, Tag
 from dispatch.sim.cloud import MemoryCloud
 from tests.faults.diary import later, now
 
 REFUSALS = {
     "cloud: quota error": QuotaExceeded,
     "cloud: no capacity": NoCapacity,
-    "cloud: no capacity in a group": NoGroupCapacity,
+    "cloud: family quota error": FamilyQuotaExceeded,
     "cloud: bad request": BadRequest,
 }
 

@@ -26,7 +26,7 @@ CHANCES = {f"{peer}: {fault}": 0.1 for peer in PEERS for fault in ON_THE_WIRE} |
     "cloud: bad credentials": 0.1,
     "cloud: quota error": 0.1,
     "cloud: no capacity": 0.15,
-    "cloud: no capacity in a group": 0.1,
+    "cloud: family quota error": 0.1,
     "cloud: bad request": 0.1,
     "cloud: new VM is not listed": 0.8,
     "cloud: dead VM is still listed": 0.8,

@@ -1,9 +1,8 @@
 """What the simulation has found, each as a short story."""
 
 import asyncio
-from functools import partial
 
-from dispatch.model.container import Container, State
+from dispatch.model.container import State
 from dispatch.model.controller import ControllerUnavailable
 from dispatch.model.host import HostUnreachable
 from dispatch.model.resources import Request
@@ -12,37 +11,15 @@ from dispatch.placement.chooser import Chooser
 from dispatch.placement.planner import Planner
 from dispatch.placement.snapshot import Snapshot
 from dispatch.pool.lifecycle import IdleBehavior
-from dispatch.sim.machine import DaemonProgram, Program
-from tests.faults.diary import Diary, later
-from tests.faults.dice import Dice
-from tests.faults.machines import NEVER, CrunchRunHost, CrunchRunMachine, RunnerMachine
-from tests.faults.queues import Arvados
-from tests.faults.scenario import Work
+from dispatch.sim.machine import DaemonProgram
+from tests.faults.diary import later
+from tests.faults.machines import NEVER, CrunchRunHost, RunnerMachine
+from tests.support.arvados_world import ArvadosWorld
 from tests.support.settings import make_settings
-from tests.support.world import FOREVER, GB, MENU, World, story
+from tests.support.world import GB, MENU, World, story
 
 LARGE = {"large": MENU["large"]}
 GREEDY_DAEMON = {"logs": {"Command": ["logs"], "CPU": 1}}
-
-
-class ArvadosWorld(World):
-    def __init__(self, **cloud_vms):
-        super().__init__(LARGE, {"Controller": "arvados"}, start=False, **cloud_vms)
-        dice = Dice(0, Diary())
-        dice.calm()
-        self.controller = Arvados(self.settings, lambda *change: None)
-        self.cloud.make_machine = partial(CrunchRunMachine, self.controller, dice)
-        self.cloud.connect = lambda vm, *_: CrunchRunHost(self.cloud.every_machine[vm.id])
-        self.start()
-
-    def submit(self, uuid, vcpus=1):
-        self.programs[uuid] = Program(FOREVER)
-        self.controller.add(
-            Work(Container(uuid, Request(vcpus * 1000, GB)), self.programs[uuid], 500)
-        )
-
-    def state(self, uuid):
-        return self.controller.state(uuid)
 
 
 def lands_late(monkeypatch, owner, name, error, seconds):

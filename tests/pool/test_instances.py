@@ -10,8 +10,8 @@ from dispatch.model.cloud import (
     BadCredentials,
     BadRequest,
     CloudError,
+    FamilyQuotaExceeded,
     NoCapacity,
-    NoGroupCapacity,
     Power,
     QuotaExceeded,
     RateLimited,
@@ -265,7 +265,7 @@ async def test_another_set_s_vms_are_counted_and_never_touched():
     assert (stranger.destroyed_at, stranger.session) == (None, 0)
 
 
-@pytest.mark.parametrize(("error", "bought"), [(NoCapacity, "a2"), (NoGroupCapacity, "b1")])
+@pytest.mark.parametrize(("error", "bought"), [(NoCapacity, "a2"), (FamilyQuotaExceeded, "b1")])
 @story
 async def test_the_next_eligible_type_is_bought_when_one_runs_out(error, bought):
     world = World(SIMILAR)

@@ -33,7 +33,8 @@ _KINDS: Mapping[str, type[cloud.CloudError]] = {
     r"^(SkuNotAvailable|\w*AllocationFailed|Overconstrained\w*Request):": cloud.NoCapacity,
     r"^(InvalidParameter|RequestDisallowedByPolicy):": cloud.BadRequest,
     r"^\w*(Authorization|Authentication)": cloud.BadCredentials,
-    r"Family Cores quota|LowPriorityCores": cloud.NoGroupCapacity,
+    r"Family Cores quota|LowPriorityCores": cloud.FamilyQuotaExceeded,
+    r"Cores quota|quota limits? of Core": cloud.VcpuQuotaExceeded,
     r"^SubnetIsFull:|exceed|quota|limit": cloud.QuotaExceeded,
 }
 

@@ -24,11 +24,11 @@ VERSION = "2016-11-15"
 _CODES: Mapping[type[cloud.CloudError], str] = {
     cloud.RateLimited: "RequestLimitExceeded Throttling ThrottlingException RequestThrottled "
     "EC2ThrottledException RequestResourceCountExceeded",
-    cloud.QuotaExceeded: "InstanceLimitExceeded MaxSpotInstanceCountExceeded VolumeLimitExceeded "
-    "InsufficientAddressCapacity InsufficientFreeAddressesInSubnet InsufficientVolumeCapacity "
-    "NetworkInterfaceLimitExceeded",
+    cloud.QuotaExceeded: "InstanceLimitExceeded InsufficientAddressCapacity "
+    "InsufficientFreeAddressesInSubnet NetworkInterfaceLimitExceeded",
+    cloud.FamilyQuotaExceeded: "VcpuLimitExceeded MaxSpotInstanceCountExceeded",
+    cloud.DiskQuotaExceeded: "VolumeLimitExceeded InsufficientVolumeCapacity",
     cloud.NoCapacity: "InsufficientInstanceCapacity SpotMaxPriceTooLow UnfulfillableCapacity",
-    cloud.NoGroupCapacity: "VcpuLimitExceeded",
     cloud.BadCredentials: "AuthFailure UnauthorizedOperation InvalidClientTokenId ExpiredToken "
     "RequestExpired SignatureDoesNotMatch",
 }

@@ -29,11 +29,13 @@ from dispatch.model import cloud
 URL = "https://compute.googleapis.com"
 SCOPES = ["https://www.googleapis.com/auth/cloud-platform"]
 
-# Throttling and quota are 403s, like a lack of permission. A quota on one series's CPUs, or on
-# GPUs, leaves other series to be had.
+# Throttling and quota are 403s, like a lack of permission.
 _KINDS: Mapping[str, type[cloud.CloudError]] = {
     r"^\w*(RateLimitExceeded|RATE_(LIMIT_)?EXCEEDED):": cloud.RateLimited,
-    r"^QUOTA_?EXCEEDED:.*Quota '(?!CPUS_ALL_REGIONS)\w*[CG]PUS": cloud.NoGroupCapacity,
+    r"^QUOTA_?EXCEEDED:.*Quota 'CPUS_ALL_REGIONS": cloud.VcpuQuotaExceeded,
+    r"^QUOTA_?EXCEEDED:.*Quota '\w*CPUS": cloud.FamilyQuotaExceeded,
+    r"^QUOTA_?EXCEEDED:.*Quota '\w*GPUS": cloud.GpuQuotaExceeded,
+    r"^QUOTA_?EXCEEDED:.*Quota '\w*_GB": cloud.DiskQuotaExceeded,
     r"^(QUOTA_?EXCEEDED|IP_SPACE_EXHAUSTED)": cloud.QuotaExceeded,
     r"^\w*RESOURCE_POOL_EXHAUSTED|Machine type .* does not exist in zone": cloud.NoCapacity,
 }
