@@ -99,7 +99,7 @@ def _from_yaml(content: bytes, name: str) -> Lines:
         raise BadFile(f"{name}: expected JSON Lines, or a YAML list of containers")
 
     def source_line(line: int, field: str) -> int:
-        return (parsed.places.get((line - 1, field)) or parsed.places[line - 1,]).line
+        return (parsed.locations.get((line - 1, field)) or parsed.locations[line - 1,]).line
 
     return Lines("\n".join(map(json.dumps, parsed.root)).encode(), source_line)
 

@@ -2,7 +2,7 @@
 
 import os
 
-from dispatch.config.errors import ConfigError, Fault, Place
+from dispatch.config.errors import ConfigError, Fault, Location
 from dispatch.config.fields import checked_url
 from dispatch.config.settings import Settings
 
@@ -16,5 +16,5 @@ def service_urls(settings: Settings) -> dict[str, str]:
     try:
         given = checked_url(os.environ.get(VARIABLE, "")).rstrip("/")
     except ValueError as error:  # with no host, the service would listen on every interface
-        raise ConfigError(Fault(str(error), place=Place(f"${VARIABLE}"))) from None
+        raise ConfigError(Fault(str(error), location=Location(f"${VARIABLE}"))) from None
     return {given: urls.get(given, given)} if given else urls

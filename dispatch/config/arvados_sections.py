@@ -22,6 +22,12 @@ FileName = Annotated[
     matching(r"(?!-----).*", "the path of a file, not what is in it"),
     AfterValidator(lambda text: text.removeprefix("file://")),
 ]
+Rate = Annotated[Count, BeforeValidator(lambda rate: 0 if str(rate).startswith("-") else rate)]
+LogFormat = Annotated[
+    Literal["json", "text"],
+    BeforeValidator(lambda name: "text" if name == "plain" else name),
+    AnyCase,
+]
 SshPort = Annotated[PortNumber, BeforeValidator(lambda port: 22 if port in ("", "ssh") else port)]
 
 
@@ -80,7 +86,7 @@ class SystemLogs(Section):
     log_level: Annotated[
         Literal["trace", "debug", "info", "warn", "warning", "error", "fatal", "panic"], AnyCase
     ] = "info"
-    format: Annotated[Literal["json", "text"], AnyCase] = "json"
+    format: LogFormat = "json"
 
 
 class PostgreSql(Section):
@@ -121,8 +127,8 @@ class CloudVms(Section):
     max_running_containers_per_instance: Count = 0
     initial_quota_estimate: Count = 0
     supervisor_fraction: Number = 0.5
-    max_probes_per_second: Count = 10
-    max_cloud_ops_per_second: Count = 10
+    max_probes_per_second: Rate = 10
+    max_cloud_ops_per_second: Rate = 10
     max_concurrent_instance_create_ops: Count = 1
 
     poll_interval: Duration = 10.0
@@ -155,7 +161,7 @@ class CloudVms(Section):
     @field_validator("poll_interval")
     @classmethod
     def _zero_is_a_second(cls, value: float) -> float:
-        """Arvados polls without a pause, which a quick controller would turn into a spin."""
+        """To Arvados 0 means no pause, which against a fast controller is a busy loop."""
         return value or 1.0
 
 
@@ -227,21 +233,21 @@ class TypeEntry(Section):
         return Gpus(gpu.stack, gpu.driver_version, gpu.hardware_target, gpu.device_count, gpu.vram)
 
 
-def keys_of(kind: InstanceType) -> dict[str, object]:
-    """As the configuration names them."""
+def keys_of(instance_type: InstanceType) -> dict[str, object]:
+    """The type's fields, under the names that the configuration gives them."""
     return {
-        "ProviderType": kind.provider_type,
-        "VCPUs": kind.vcpus,
-        "RAM": kind.ram,
-        "IncludedScratch": kind.included_scratch,
-        "AddedScratch": kind.added_scratch,
-        "Price": kind.price,
-        "Preemptible": kind.preemptible,
+        "ProviderType": instance_type.provider_type,
+        "VCPUs": instance_type.vcpus,
+        "RAM": instance_type.ram,
+        "IncludedScratch": instance_type.included_scratch,
+        "AddedScratch": instance_type.added_scratch,
+        "Price": instance_type.price,
+        "Preemptible": instance_type.preemptible,
         "GPU": {
-            "Stack": kind.gpus.stack,
-            "DriverVersion": kind.gpus.driver_version,
-            "HardwareTarget": kind.gpus.hardware_target,
-            "DeviceCount": kind.gpus.count,
-            "VRAM": kind.gpus.vram,
+            "Stack": instance_type.gpus.stack,
+            "DriverVersion": instance_type.gpus.driver_version,
+            "HardwareTarget": instance_type.gpus.hardware_target,
+            "DeviceCount": instance_type.gpus.count,
+            "VRAM": instance_type.gpus.vram,
         },
     }

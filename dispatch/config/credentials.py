@@ -11,7 +11,7 @@ from typing import Annotated
 
 from pydantic import BaseModel, Field, ValidationError
 
-from dispatch.config.errors import ConfigError, Fault, Place
+from dispatch.config.errors import ConfigError, Fault, Location
 from dispatch.config.secrets import Secret
 from dispatch.config.settings import Settings
 
@@ -67,7 +67,7 @@ def read_set_id(settings: Settings) -> str:
     if token := read_root_token(settings):
         return hashlib.md5(token.encode(), usedforsecurity=False).hexdigest()
     problem = "is required, since the instance set id is made from it"
-    raise ConfigError(settings.places.fault(("SystemRootToken",), problem))
+    raise ConfigError(settings.locations.fault(("SystemRootToken",), problem))
 
 
 def read_root_token(settings: Settings) -> str:
@@ -82,34 +82,34 @@ def read_management_token(settings: Settings) -> str:
 
 def private_key(settings: Settings) -> Secret:
     written = settings.containers.dispatch_private_key
-    return Secret(written, ("Containers", "DispatchPrivateKey"), settings.places)
+    return Secret(written, ("Containers", "DispatchPrivateKey"), settings.locations)
 
 
 def tokens(settings: Settings) -> tuple[Secret, Secret]:
     return (
-        Secret(settings.system_root_token, ("SystemRootToken",), settings.places),
-        Secret(settings.management_token, ("ManagementToken",), settings.places),
+        Secret(settings.system_root_token, ("SystemRootToken",), settings.locations),
+        Secret(settings.management_token, ("ManagementToken",), settings.locations),
     )
 
 
 def _stored(settings: Settings) -> _Stored:
     path = settings.dispatch.state_directory / FILE_NAME
-    place = Place(str(path))
+    location = Location(str(path))
     try:
         content = path.read_bytes()
         if (version := _Versioned.model_validate_json(content).version) > VERSION:
             problem = f"has version {version}, and this dispatch reads {VERSION}: upgrade dispatch"
-            raise ConfigError(Fault(problem, place=place))
+            raise ConfigError(Fault(problem, location=location))
         return _Stored.model_validate_json(content)
     except FileNotFoundError:
         problem = "no service has run with this StateDirectory; start one with `dispatch serve`"
-        raise NoCredentials(Fault(problem, place=place)) from None
+        raise NoCredentials(Fault(problem, location=location)) from None
     except OSError as error:
-        raise ConfigError(Fault(f"cannot be read: {error.strerror}", place=place)) from None
+        raise ConfigError(Fault(f"cannot be read: {error.strerror}", location=location)) from None
     except ValidationError:
         # Making new ones would orphan every instance that carries the old set id.
         problem = "damaged: restore it, or destroy this pool's instances and then delete it"
-        raise ConfigError(Fault(problem, place=place)) from None
+        raise ConfigError(Fault(problem, location=location)) from None
 
 
 def _generate(path: Path) -> None:
@@ -127,7 +127,7 @@ def _generate(path: Path) -> None:
         _create_whole(path, stored.model_dump_json(indent=2) + "\n")
     except OSError as error:
         problem = f"cannot be written: {error.strerror}"
-        raise ConfigError(Fault(problem, place=Place(str(path)))) from None
+        raise ConfigError(Fault(problem, location=Location(str(path)))) from None
 
 
 def _create_whole(path: Path, text: str) -> None:

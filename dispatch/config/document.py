@@ -4,13 +4,14 @@ Scalars stay text until a setting gives them a type: to YAML, the version 12.10 
 cluster 00123 is 83.
 """
 
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import yaml
 from yaml.reader import ReaderError
 
-from dispatch.config.errors import ConfigError, Fault, Key, Place
-from dispatch.config.tree import Tree
+from dispatch.config.errors import ConfigError, Fault, Key, Location
+
+Tree = dict[str, Any]
 
 MAX_BYTES = 2**20
 MAX_DEPTH = 32
@@ -25,7 +26,7 @@ class Document:
 
     def __init__(self, content: bytes, file: str) -> None:
         self.file = file
-        self.places: dict[Key, Place] = {(): Place(file)}
+        self.locations: dict[Key, Location] = {(): Location(file)}
         self.repeats: list[Fault] = []  # keys written twice in one mapping
         self._values = 0
         node = self._compose(content)
@@ -61,13 +62,15 @@ class Document:
         if isinstance(node, yaml.MappingNode):
             return self._mapping(node, key, depth)
         if isinstance(node, yaml.SequenceNode):
-            self.places |= {(*key, n): self._place(item) for n, item in enumerate(node.value)}
+            self.locations |= {(*key, n): self._location(item) for n, item in enumerate(node.value)}
             return [self._value(item, (*key, n), depth + 1) for n, item in enumerate(node.value)]
         return None if node.tag == TAG + "null" else node.value
 
     def _mapping(self, node: yaml.Node, key: Key, depth: int) -> Tree:
         entries = self._entries(node, key, depth)
-        self.places |= {(*key, text): self._place(name) for text, (name, _) in entries.items()}
+        self.locations |= {
+            (*key, text): self._location(name) for text, (name, _) in entries.items()
+        }
         return {
             text: self._value(value, (*key, text), depth + 1)
             for text, (_, value) in entries.items()
@@ -78,13 +81,13 @@ class Document:
     ) -> dict[str, tuple[yaml.Node, yaml.Node]]:
         """A mapping's own keys, over those that it takes from others with `<<`."""
         if not isinstance(node, yaml.MappingNode):
-            self._refuse("'<<' takes a mapping or a list of mappings", self._place(node).line)
+            self._refuse("'<<' takes a mapping or a list of mappings", self._location(node).line)
         own: dict[str, tuple[yaml.Node, yaml.Node]] = {}
         inherited: dict[str, tuple[yaml.Node, yaml.Node]] = {}
         for name, value in node.value:
             self._visit(name, depth + 1)
             if not isinstance(name, yaml.ScalarNode):
-                self._refuse("expected a key that is plain text", self._place(name).line)
+                self._refuse("expected a key that is plain text", self._location(name).line)
             if name.tag == TAG + "merge":
                 for base in value.value if isinstance(value, yaml.SequenceNode) else [value]:
                     self._visit(base, depth + 1)
@@ -92,14 +95,14 @@ class Document:
                         inherited.setdefault(text, entry)
                 continue
             if earlier := own.get(name.value):
-                problem = f"written twice, which hides line {self._place(earlier[0]).line}"
-                self.repeats.append(Fault(problem, (*key, name.value), self._place(name)))
+                problem = f"written twice, which hides line {self._location(earlier[0]).line}"
+                self.repeats.append(Fault(problem, (*key, name.value), self._location(name)))
             own[name.value] = name, value
         return inherited | own
 
     def _visit(self, node: yaml.Node, depth: int) -> None:
         """Counts what aliases expand to: they can form cycles, or multiply without end."""
-        line = self._place(node).line
+        line = self._location(node).line
         text = node.value if isinstance(node, yaml.ScalarNode) else ""
         self._values += 1 + len(text) // CHARACTERS_PER_VALUE
         self._check_limits(depth, self._values, line)
@@ -114,11 +117,11 @@ class Document:
         if values > MAX_VALUES:
             self._refuse(f"more than the limit of {MAX_VALUES:,} keys and values", line)
 
-    def _place(self, node: yaml.Node) -> Place:
-        return Place(self.file, node.start_mark.line + 1)
+    def _location(self, node: yaml.Node) -> Location:
+        return Location(self.file, node.start_mark.line + 1)
 
     def _refuse(self, problem: str, line: int = 0) -> NoReturn:
-        raise ConfigError(Fault(problem, place=Place(self.file, line))) from None
+        raise ConfigError(Fault(problem, location=Location(self.file, line))) from None
 
 
 def _hint(content: bytes, line: int) -> str:

@@ -1,7 +1,9 @@
-"""The kinds of value that settings have. Every scalar arrives as the text that was written."""
+"""The types of value that settings have. Every scalar arrives as the text that was written."""
 
 import re
 from collections.abc import Callable
+from contextlib import suppress
+from decimal import Decimal, InvalidOperation
 from typing import Annotated, ClassVar
 from urllib.parse import urlsplit
 
@@ -25,6 +27,16 @@ class Section(BaseModel):
 def _parsed_by(parse: Callable[[str], float]) -> BeforeValidator:
     # A list or mapping fails as "" does, with the message that shows the syntax.
     return BeforeValidator(lambda value: parse(value if isinstance(value, str) else ""))
+
+
+def _from_yaml_number(value: object) -> object:
+    """To YAML, 1e3 and 0x40 are whole numbers too."""
+    with suppress(ValueError, InvalidOperation):
+        if isinstance(value, str) and re.fullmatch(r"\+?0[xob]\w{1,64}", value):
+            return str(int(value, 0))
+        if isinstance(value, str) and re.fullmatch(r"\+?[\d._]{1,40}[eE][-+]?\d\d?", value):
+            return f"{Decimal(value):f}"
+    return value
 
 
 def _names(value: object) -> object:
@@ -55,10 +67,11 @@ def matching(pattern: str, expected: str) -> AfterValidator:
     return AfterValidator(check)
 
 
-Size = Annotated[int, _parsed_by(parse_size)]
+_YamlNumber = BeforeValidator(_from_yaml_number)
+Size = Annotated[int, _parsed_by(parse_size), _YamlNumber]
 Duration = Annotated[float, _parsed_by(parse_duration)]
-Count = Annotated[int, Field(ge=0, le=10**9)]
-Number = Annotated[float, Field(ge=0, le=10**9)]
+Count = Annotated[int, Field(ge=0, le=10**9), _YamlNumber]
+Number = Annotated[float, Field(ge=0, le=10**9), _YamlNumber]
 PortNumber = Annotated[int, Field(ge=1, le=65535)]
 Url = Annotated[str, AfterValidator(checked_url)]  # or blank
 Names = Annotated[tuple[str, ...], BeforeValidator(_names)]  # one, a list, or a mapping's keys

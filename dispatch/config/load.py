@@ -7,13 +7,19 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from dispatch.config.defaults import is_standalone, with_defaults
 from dispatch.config.document import MAX_BYTES, Document
-from dispatch.config.errors import ConfigError, Fault, Place, Places, in_file_order
-from dispatch.config.layers import Layers
-from dispatch.config.references import Problems, daemon_problems
+from dispatch.config.errors import (
+    ConfigError,
+    Fault,
+    Location,
+    Locations,
+    Problems,
+    in_file_order,
+    in_words,
+)
+from dispatch.config.layers import Layers, is_standalone, with_defaults
 from dispatch.config.settings import Settings
-from dispatch.config.wording import in_words
+from dispatch.config.tree_checks import daemon_problems, tolerate_as_arvados_does
 
 __all__ = ["ConfigError", "default_paths", "load_settings", "parse_settings"]
 
@@ -46,22 +52,24 @@ def _read(path: Path) -> Document:
             return Document(file.read(MAX_BYTES + 1), str(path))
     except OSError as error:
         problem = f"cannot be read: {error.strerror}"
-        raise ConfigError(Fault(problem, place=Place(str(path)))) from None
+        raise ConfigError(Fault(problem, location=Location(str(path)))) from None
 
 
 def _load(documents: Iterable[Callable[[], Document]], sources: tuple[Path, ...]) -> Settings:
     layers = _layer(documents)
-    places, tree = Places(layers.places), with_defaults(layers.tree)
+    locations, tree = Locations(layers.locations), with_defaults(layers.tree)
     faults, warnings = layers.faults, layers.warnings
     for repeat in layers.repeats:
         # Arvados takes the later one, and a file that runs its dispatcher must run ours.
         tolerated = not is_standalone(tree) and repeat.key[0] != "Dispatch"
         (warnings if tolerated else faults).append(repeat)
-    faults += [places.fault(*problem) for problem in daemon_problems(tree)]
+    if not is_standalone(tree):
+        warnings += [locations.fault(*problem) for problem in tolerate_as_arvados_does(tree)]
+    faults += [locations.fault(*problem) for problem in daemon_problems(tree)]
     try:
         settings = Settings.model_validate(tree)
     except ValidationError as error:
-        faults += [places.fault(*problem) for problem in _problems(error)]
+        faults += [locations.fault(*problem) for problem in _problems(error)]
     if faults:
         # A misspelt key is often why a required one is missing.
         raise ConfigError(*faults, *map(Fault.as_warning, warnings))
@@ -70,7 +78,7 @@ def _load(documents: Iterable[Callable[[], Document]], sources: tuple[Path, ...]
             "cluster_id": layers.cluster_id or settings.cluster_id,
             "sources": sources,
             "warnings": in_file_order(warnings),
-            "places": places,
+            "locations": locations,
         }
     )
 

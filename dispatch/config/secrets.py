@@ -6,20 +6,20 @@ from pathlib import Path
 
 from pydantic import SecretStr
 
-from dispatch.config.errors import ConfigError, Key, Places
+from dispatch.config.errors import ConfigError, Key, Locations
 
 MAX_SECRET_SIZE = 64 * 1024
 
 
 class Secret:
-    def __init__(self, written: SecretStr, key: Key, places: Places) -> None:
+    def __init__(self, written: SecretStr, key: Key, locations: Locations) -> None:
         self.key = key
         self._written = written
-        self._places = places
+        self._places = locations
 
     @cached_property
     def value(self) -> str:
-        """Read once, so that a daemon's version holds still until the next reload."""
+        """Read once, so that a daemon's version stays the same until the next reload."""
         text = self._written.get_secret_value()
         if text.startswith("file:///"):
             return self._read(Path(text.removeprefix("file://")))

@@ -6,8 +6,7 @@ from pathlib import Path
 
 from dispatch.config.addresses import service_urls
 from dispatch.config.credentials import private_key, tokens
-from dispatch.config.errors import ConfigError, Fault, Key
-from dispatch.config.references import Problems
+from dispatch.config.errors import ConfigError, Fault, Key, Problems
 from dispatch.config.secrets import Secret
 from dispatch.config.settings import Settings
 
@@ -20,7 +19,7 @@ DRIVER_NEEDS = {"azure": ("ResourceGroup", "Network", "Subnet"), "gce": ("Projec
 def check_servable(settings: Settings) -> None:
     """Raises ConfigError, with every fault. Reads all secrets, so no later use of one fails."""
     checks = (_missing, _wrong_engine, _unreadable_files)
-    faults = [settings.places.fault(*problem) for check in checks for problem in check(settings)]
+    faults = [settings.locations.fault(*problem) for check in checks for problem in check(settings)]
     faults += _unusable_secrets(settings)
     if faults:
         raise ConfigError(*faults)
@@ -88,24 +87,24 @@ def _unreadable_files(settings: Settings) -> Problems:
 
 def _unusable_secrets(settings: Settings) -> Iterator[Fault]:
     checks = [
-        *((token, _object_to_token) for token in tokens(settings)),
-        (private_key(settings), _object_to_key),
+        *((token, _token_problem) for token in tokens(settings)),
+        (private_key(settings), _key_problem),
         *((secret, None) for secret in settings.secret_sources.values()),
     ]
-    for secret, object_to in checks:
+    for secret, problem_of in checks:
         try:
-            if secret.value and object_to and (problem := object_to(secret)):
-                yield settings.places.fault(secret.key, problem)
+            if secret.value and problem_of and (problem := problem_of(secret)):
+                yield settings.locations.fault(secret.key, problem)
         except ConfigError as error:
             yield from error.faults
 
 
-def _object_to_token(token: Secret) -> str:
+def _token_problem(token: Secret) -> str:
     fits_a_header = re.fullmatch(r"[!-~]+", token.value)
     return "" if fits_a_header else "expected ASCII text with no space or line break"
 
 
-def _object_to_key(key: Secret) -> str:
+def _key_problem(key: Secret) -> str:
     import asyncssh  # slow to import
 
     try:

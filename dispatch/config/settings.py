@@ -17,7 +17,7 @@ from dispatch.config.arvados_sections import (
     TypeEntry,
 )
 from dispatch.config.dispatch_section import Dispatch
-from dispatch.config.errors import Fault, Places
+from dispatch.config.errors import Fault, Locations
 from dispatch.config.fields import Section
 from dispatch.config.secrets import Secret, Secrets
 from dispatch.model.host import Daemon
@@ -44,7 +44,7 @@ class Settings(Section):
     cluster_id: str = Field("local", exclude=True)
     sources: tuple[Path, ...] = Field((), exclude=True)
     warnings: tuple[InstanceOf[Fault], ...] = Field((), exclude=True)
-    places: InstanceOf[Places] = Field(default_factory=Places, exclude=True, repr=False)
+    locations: InstanceOf[Locations] = Field(default_factory=Locations, exclude=True, repr=False)
 
     @property
     def standalone(self) -> bool:
@@ -55,9 +55,9 @@ class Settings(Section):
         written = {name: entry.named(name) for name, entry in self.type_entries.items()}
         factor = self.containers.preemptible_price_factor
         variants = [
-            replace(kind, name=name + SPOT_SUFFIX, price=kind.price * factor, preemptible=True)
-            for name, kind in written.items()
-            if factor and not kind.preemptible and name + SPOT_SUFFIX not in written
+            replace(base, name=name + SPOT_SUFFIX, price=base.price * factor, preemptible=True)
+            for name, base in written.items()
+            if factor and not base.preemptible and name + SPOT_SUFFIX not in written
         ]
         return written | {variant.name: variant for variant in variants}
 
@@ -88,6 +88,6 @@ class Settings(Section):
     @cached_property
     def secret_sources(self) -> Mapping[str, Secret]:
         return {
-            name: Secret(written, ("Dispatch", "Secrets", name), self.places)
+            name: Secret(written, ("Dispatch", "Secrets", name), self.locations)
             for name, written in self.dispatch.secrets.items()
         }

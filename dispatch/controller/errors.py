@@ -5,7 +5,7 @@ from difflib import get_close_matches
 
 from pydantic import ValidationError
 
-from dispatch.config.wording import in_words
+from dispatch.config.errors import in_words
 
 MAX_FAULTS = 20
 

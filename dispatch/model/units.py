@@ -5,14 +5,16 @@ from fractions import Fraction
 
 _NUMBER = r"\d{1,20}(?:\.\d{0,20})?|\.\d{1,20}"
 _PREFIXES = "KMGTPE"
-_SIZE = re.compile(rf"({_NUMBER}) *(?:([{_PREFIXES}])(i?))?B?", re.IGNORECASE | re.ASCII)
+_SIZE = re.compile(
+    rf"\+?((?:{_NUMBER})(?:e[-+]?\d\d?)?) *(?:([{_PREFIXES}])(i?))?B?", re.IGNORECASE | re.ASCII
+)
 _SECONDS = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "h": 3600}
 _SPAN = re.compile(rf"({_NUMBER})({'|'.join(_SECONDS)})", re.ASCII)
-_DURATION = re.compile(rf"0|(?:{_SPAN.pattern}){{1,8}}", re.ASCII)
+_DURATION = re.compile(rf"\+?(?:0|(?:{_SPAN.pattern}){{1,8}})", re.ASCII)
 
 
 def parse_size(text: str) -> int:
-    match = _SIZE.fullmatch(text.strip())
+    match = _SIZE.fullmatch(re.sub(r"(?<=\d)_(?=\d)", "", text.strip()))
     if not match:
         raise ValueError("expected a size such as 512MiB, 3.75GiB or 16GB")
     number, prefix, binary = match.groups()
@@ -24,6 +26,7 @@ def parse_size(text: str) -> int:
 
 
 def parse_duration(text: str) -> float:
+    text = text.replace("\N{GREEK SMALL LETTER MU}", "\N{MICRO SIGN}")
     if not _DURATION.fullmatch(text.strip()):
         raise ValueError("expected a duration with its unit, such as 30s, 1h30m or 500ms")
     return sum((float(number) * _SECONDS[unit] for number, unit in _SPAN.findall(text)), 0.0)

@@ -116,7 +116,7 @@ def _with_state_copied(settings: Settings, directory: Path) -> Settings:
                 shutil.copyfile(original, directory / name)
         except OSError as error:
             problem = f"cannot copy {original} to {directory}: {error.strerror}"
-            fault = settings.places.fault(("Dispatch", "StateDirectory"), problem)
+            fault = settings.locations.fault(("Dispatch", "StateDirectory"), problem)
             raise ConfigError(fault) from None
     section = settings.dispatch.model_copy(update={"state_directory": directory})
     return settings.model_copy(update={"dispatch": section})

@@ -50,5 +50,5 @@ def _tls(settings: Settings) -> ssl.SSLContext:
         context.load_cert_chain(settings.tls.certificate, settings.tls.key, password="")
     except OSError as error:
         problem = f"cannot be used with TLS.Key: {error.strerror}"
-        raise ConfigError(settings.places.fault(("TLS", "Certificate"), problem)) from None
+        raise ConfigError(settings.locations.fault(("TLS", "Certificate"), problem)) from None
     return context

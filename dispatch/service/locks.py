@@ -72,7 +72,9 @@ def _file_lock(settings: Settings) -> Iterator[None]:
         descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)  # closed on exec
     except OSError as error:
         problem = f"cannot write {path}: {error.strerror}"
-        raise ConfigError(settings.places.fault(("Dispatch", "StateDirectory"), problem)) from None
+        raise ConfigError(
+            settings.locations.fault(("Dispatch", "StateDirectory"), problem)
+        ) from None
     try:
         _claim(descriptor, path)
         yield

@@ -29,6 +29,9 @@ def reloaded(current: Settings) -> Settings | None:
 def _with_reloaded_keys(current: Settings, written: Settings) -> Settings:
     changes = {name: getattr(written.dispatch, name) for name in RELOADED}
     fields = {name: getattr(current, name) for name in Settings.model_fields}
-    fields |= {"dispatch": current.dispatch.model_copy(update=changes), "places": written.places}
+    fields |= {
+        "dispatch": current.dispatch.model_copy(update=changes),
+        "locations": written.locations,
+    }
     # Not model_copy, which would also copy what was derived from the old values.
     return Settings.model_construct(**fields)

@@ -98,16 +98,16 @@ class Site:
     def server(self, vm_id):
         return self._racks.servers[self.ec2.vms[vm_id].backing]
 
-    def upstream_buys(self, kind="small", idle_behavior="run", set_id=SET_ID):
+    def upstream_buys(self, type_name="small", idle_behavior="run", set_id=SET_ID):
         """A VM as arvados-dispatch-cloud would have ordered it."""
         secret = secrets.token_hex(20)
         vm = FakeVm(
             id=f"i-{secrets.token_hex(8)}0",
-            type=TYPES.get(kind, TYPES["small"])["ProviderType"],
+            type=TYPES.get(type_name, TYPES["small"])["ProviderType"],
             place="subnet-a",
             tags={
                 "ArvadosInstanceSetID": set_id,
-                "ArvadosInstanceType": kind,
+                "ArvadosInstanceType": type_name,
                 "ArvadosIdleBehavior": idle_behavior,
                 "ArvadosInstanceSecret": secret,
             },

@@ -119,7 +119,7 @@ def test_a_queue_of_100_000_costs_a_page_a_poll_and_delays_no_news(
     third, fourth = heads()[2:4]
     assert sum(call.items for call in arvados.calls if call.reads_mounts) == 1001
     one_poll = [call for call in arvados.calls[third:fourth] if _reads_queue(call)]
-    assert sorted(call.items for call in one_poll) == [1, 1000]
+    assert [call.items for call in one_poll] == [1000]
 
     arvados.interfere = lambda call: "stall" if _reads_queue(call) else None
     arvados.set_priority(running, 0)

@@ -29,7 +29,7 @@ def connect(url, token=TOKEN, **sections):
 
 @pytest.fixture(autouse=True)
 def short_pauses(monkeypatch):
-    monkeypatch.setattr(transport, "SHORTEST_PAUSE", 0.01)
+    monkeypatch.setattr(transport, "MIN_PAUSE", 0.01)
 
 
 @pytest.fixture
@@ -85,22 +85,20 @@ async def test_containers_that_leave_between_pages_hide_no_others(arvados, clien
     assert [status.uuid for status in await client.waiting(first[-1])] == uuids[3:]
 
 
-@pytest.mark.parametrize("seed", range(8))
-async def test_priorities_that_the_controller_rounds_lose_and_repeat_nothing(arvados, client, seed):
-    chance = random.Random(seed)
-    base = chance.choice([REAL_PRIORITY, 2**53 - 20, 2**59 - 100, 1000 << 50])
-    priorities = [base + chance.randrange(200) for _ in range(8)] + [3]
-    true = {arvados.add(priority=p): p for p in chance.choices(priorities, k=40)}
-    arvados.page_size = chance.choice([1, 3, 7])
+@pytest.mark.parametrize("page_size", [1, 3, 7])
+async def test_priorities_too_close_for_a_float_keep_their_order(arvados, client, page_size):
+    priorities = random.Random(page_size).choices(range(REAL_PRIORITY, REAL_PRIORITY + 9), k=40)
+    by_uuid = {arvados.add(priority=priority): priority for priority in priorities}
+    arvados.page_size = page_size
 
-    assert await all_waiting(client) == sorted(true, key=lambda uuid: -float(true[uuid]))
+    assert await all_waiting(client) == sorted(by_uuid, key=lambda uuid: -by_uuid[uuid])
 
 
 async def test_one_workflows_many_steps_are_each_read_once(arvados, client):
     uuids = [arvados.add(priority=REAL_PRIORITY) for _ in range(2500)]
 
     assert await all_waiting(client) == uuids
-    assert sum(call.items for call in arvados.calls) == len(uuids) + 1
+    assert sum(call.items for call in arvados.calls) == len(uuids)
 
 
 async def test_a_controller_that_ignores_the_filter_cannot_keep_us_paging(arvados, client):
@@ -134,7 +132,7 @@ async def test_describe_sums_the_tmp_mounts_and_takes_a_short_page(arvados, clie
     assert [(c.uuid, c.request.scratch) for c in described] == [(uuids[0], 12), (uuids[1], 12)]
 
 
-async def test_records_that_fail_their_page_are_isolated_and_can_be_cancelled(arvados, client):
+async def test_malformed_records_spoil_no_others_and_can_be_cancelled(arvados, client):
     uuids = [arvados.add(**{"mounts": BAD_MOUNTS} if n in (0, 6) else {}) for n in range(9)]
 
     described = await client.describe(uuids)
@@ -149,7 +147,7 @@ async def test_records_that_fail_their_page_are_isolated_and_can_be_cancelled(ar
 
 
 @pytest.mark.parametrize("status", [422, 500])
-async def test_a_record_that_alone_keeps_failing_is_isolated_in_any_words(arvados, client, status):
+async def test_a_record_that_alone_keeps_failing_is_isolated(arvados, client, status):
     good, bad = arvados.add(), arvados.add()
     arvados.interfere = lambda call: status if _names(call, bad) else None
 

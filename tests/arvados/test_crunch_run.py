@@ -4,7 +4,6 @@ import hashlib
 import hmac
 import json
 import tracemalloc
-from contextlib import suppress
 from datetime import UTC, datetime
 
 import asyncssh
@@ -58,8 +57,8 @@ def prepare(arvados, installed, tmp_path):
 async def connect(prepare, sshd):
     made = []
 
-    def host(kind=PLAIN, **options):
-        made.append(prepare(sshd.key, **options)(sshd.vm, kind, sshd.secret))
+    def host(instance_type=PLAIN, **options):
+        made.append(prepare(sshd.key, **options)(sshd.vm, instance_type, sshd.secret))
         return made[-1]
 
     yield host
@@ -153,8 +152,10 @@ async def test_standard_input_is_complete(connect, arvados, installed, sshd, tmp
 
 @pytest.mark.parametrize(("stack", "vendor"), [("cuda", "CUDA"), ("rocm", "AMD")])
 async def test_packed_containers_get_their_own_gpus(connect, arvados, installed, stack, vendor):
-    kind = InstanceType("g", "g5", 8, 1 << 35, 4.0, preemptible=True, gpus=Gpus(stack, count=4))
-    host = connect(kind, LocalKeepBlobBuffersPerVCPU=0)
+    instance_type = InstanceType(
+        "g", "g5", 8, 1 << 35, 4.0, preemptible=True, gpus=Gpus(stack, count=4)
+    )
+    host = connect(instance_type, LocalKeepBlobBuffersPerVCPU=0)
 
     for gpus in [(0,), (1, 3)]:
         await host.start(launch(arvados.add(state="Locked"), gpus=gpus))
@@ -194,23 +195,24 @@ async def test_a_stop_is_one_term_and_then_there_is_news(
     assert not news.done()
 
     async def stopped():
-        with suppress(HostRefused):  # on a busy machine, it may take over a second to die
-            return await host.stop(Attempt(uuid, 0)) is None
+        await host.stop(Attempt(uuid, 0))  # on a busy machine, it may take over a second to die
+        return news.done()
 
     await eventually(stopped)
 
-    await news
     assert sshd.commands()[-1] == f"{installed.deployed} --kill 15 {uuid}"
     assert (arvados.state(uuid), await running(host)) == ("Cancelled", [])
 
 
-async def test_a_process_that_ignores_term_is_refused_and_still_listed(connect, arvados, release):
+async def test_a_process_that_outlives_term_is_no_error_and_still_listed(connect, arvados, release):
     host = connect()
     uuid = await start_running(host, arvados, "ignore-term", f"wait:{release}")
 
-    with pytest.raises(HostRefused, match="still alive"):
-        await host.stop(Attempt(uuid, 0))
+    await host.stop(Attempt(uuid, 0))
+
     assert await running(host) == [uuid]
+    with pytest.raises(HostRefused, match="missing required argument"):
+        await host.stop(Attempt("not-a-uuid", 0))
 
 
 async def test_a_stale_lock_is_no_process_and_breaks_the_vm_if_it_lasts(

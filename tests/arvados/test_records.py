@@ -101,7 +101,7 @@ def test_equal_requests_are_one_object():
         ({"mounts": {"/tmp": "tmp"}}, "mounts"),
         ({"mounts": {"/tmp": {"kind": "tmp", "capacity": "1G"}}}, "capacity"),
         ({"mounts": {path: {"kind": "tmp", "capacity": 2**62} for path in "ab"}}, "8EiB"),
-        ({"runtime_constraints": {"ram": -1}}, "ram"),
+        ({"runtime_constraints": {"ram": 2**63}}, "ram"),
         ({"runtime_constraints": {"ram": True}}, "ram"),
         ({"runtime_constraints": {"vcpus": float("nan")}}, "vcpus"),
         ({"scheduling_parameters": {"preemptible": "no"}}, "preemptible"),
@@ -114,6 +114,16 @@ def test_a_malformed_record_names_its_fault(change, field):
 
     assert container.uuid == UUID
     assert field in container.fault
+
+
+def test_negative_sizes_count_as_zero():
+    sizes = {"vcpus": -1, "ram": -1, "keep_cache_ram": -2.0, "keep_cache_disk": -3}
+    mounts = {"/a": {"kind": "tmp", "capacity": -1}, "/b": {"kind": "tmp", "capacity": 5}}
+    constraints = {**sizes, "gpu": {"device_count": -1, "vram": -1}}
+
+    container = container_of({"runtime_constraints": constraints, "mounts": mounts})
+
+    assert (container.fault, container.request) == ("", Request(scratch=5))
 
 
 KEYS = [*RECORD, *RECORD["runtime_constraints"], *NO_GPU, "cuda", "kind", "capacity", "name"]

@@ -75,7 +75,7 @@ def test_a_mistake_in_our_section_is_named(dispatch, words):
 
 def test_daemons_that_never_meet_may_share_a_port():
     on = {"Image": "x", "Ports": {"TCP": [80]}}
-    daemons = {kind: on | {"InstanceTypes": [kind]} for kind in ("small", "large")}
+    daemons = {name: on | {"InstanceTypes": [name]} for name in ("small", "large")}
     assert len(make_settings(Dispatch={"Daemons": daemons}).daemons) == 2
 
 
@@ -100,6 +100,30 @@ def test_what_arvados_tolerates_is_only_a_warning():
         "7: Dispach: unknown key; did you mean Dispatch?",
         "9: …: unknown key",
     ]
+
+
+def test_what_arvados_loads_and_cannot_use_is_left_out_with_a_warning():
+    lines = [
+        "Containers: {MaximumPriceFactor: -1, CloudVMs: {MaxInstances: -1, TimeoutIdle: -5s}}",
+        "InstanceTypes:",
+        "  good: {VCPUs: 1, RAM: 1GB, AddedScratch: -1GB}",
+        "  empty:",
+        "  no-ram: {VCPUs: 1}",
+        "  zero-ram: {VCPUs: 1, RAM: 0GiB}",
+        "  no-vcpus: {VCPUs: -1, RAM: 1GB}",
+        "  odd-gpu: {VCPUs: 1, RAM: 1GB, GPU: {Stack: nvidia}}",
+    ]
+
+    settings = parse_settings(cluster(*lines, ARVADOS))
+
+    cloud_vms = settings.containers.cloud_vms
+    assert (cloud_vms.max_instances, cloud_vms.timeout_idle) == (0, 60)
+    assert {name: it.scratch for name, it in settings.instance_types.items()} == {"good": 0}
+    warnings = [str(warning).removeprefix("<text 1>:") for warning in settings.warnings]
+    assert "3: Containers.CloudVMs.MaxInstances: is negative, and counts as 0" in warnings
+    assert "7: InstanceTypes.no-ram: is left out, since it has no RAM" in warnings
+    assert sum("is left out" in warning for warning in warnings) == 5
+    assert "MaxInstances: expected at least 0" in "".join(faults(cluster(*lines))), "standalone"
 
 
 BOMB = "a0: &a0 [x, x]\n" + "".join(

@@ -101,6 +101,38 @@ def test_defaults_follow_the_mode_and_the_cloud(sections, expected):
     )
 
 
+@pytest.mark.parametrize(
+    ("written", "size"),
+    [
+        ("1e10", 10**10),
+        ("8_000_000_000", 8 * 10**9),
+        ("1.5E+3MB", 15 * 10**8),
+        ("+4GiB", 4 * 2**30),
+        ("0x400", 1024),
+        ("1E", 10**18),
+        ("2EiB", 2**61),
+    ],
+)
+def test_sizes_may_be_written_as_arvados_reads_them(written, size):
+    settings = make_settings(InstanceTypes={"a": {"VCPUs": "1e1", "RAM": written}})
+    assert (settings.instance_types["a"].vcpus, settings.instance_types["a"].ram) == (10, size)
+
+
+@pytest.mark.parametrize("mode", [{}, {"Services": ARVADOS}])
+def test_blank_choices_and_negative_rates_mean_what_they_do_to_arvados(mode):
+    rates = {"Driver": "ec2", "MaxCloudOpsPerSecond": -1, "MaxProbesPerSecond": -1}
+    settings = make_settings(
+        SystemLogs={"LogLevel": "", "Format": ""},
+        Containers={"RuntimeEngine": "", "CloudVMs": rates},
+        **mode,
+    )
+    cloud_vms, logs = settings.containers.cloud_vms, settings.system_logs
+    assert (cloud_vms.max_cloud_ops_per_second, cloud_vms.max_probes_per_second) == (0, 10)
+    assert (logs.log_level, logs.format) == ("info", "json")
+    assert settings.containers.runtime_engine == "docker"
+    assert make_settings(SystemLogs={"Format": "plain"}, **mode).system_logs.format == "text"
+
+
 def test_with_no_file_it_serves_on_this_machine_only(monkeypatch):
     monkeypatch.delenv("STATE_DIRECTORY", raising=False)
     monkeypatch.setenv("XDG_STATE_HOME", "/state")
@@ -138,7 +170,7 @@ def test_spot_variants_are_added_but_never_over_a_written_type():
         Containers={"PreemptiblePriceFactor": 0.5},
         InstanceTypes={"a": SMALL, "b": SMALL, "b.preemptible": SMALL | {"Preemptible": True}},
     )
-    spot = {name: kind.price for name, kind in settings.instance_types.items() if kind.preemptible}
+    spot = {name: it.price for name, it in settings.instance_types.items() if it.preemptible}
     assert spot == {"a.preemptible": 0.05, "b.preemptible": 0.1}
     assert settings.instance_types["a.preemptible"].provider_type == "a"
 

@@ -1,5 +1,6 @@
 """An Arvados controller's containers API, with its traps. It shares no code with dispatch.
 
+The controller passes these requests straight to Rails, so records come back as they were stored.
 It serves from a thread of its own, so both async tests and a live `dispatch serve` can use it.
 """
 
@@ -10,7 +11,6 @@ import operator
 import threading
 from collections import defaultdict
 from dataclasses import dataclass
-from decimal import Decimal
 
 from aiohttp import web
 
@@ -58,11 +58,6 @@ COMPARISONS = {
 
 def uuid_for(number):
     return f"zzzzz-dz642-{number:015d}"
-
-
-def through_a_float(number):
-    """What Go prints of an integer that it has decoded with no type to guide it."""
-    return int(Decimal(repr(float(number))))
 
 
 class Refusal(Exception):
@@ -269,8 +264,6 @@ class FakeArvados:
         for column, comparison, operand in filters:
             if column not in ZERO_VALUES or comparison not in COMPARISONS:
                 raise Refusal(422, f"Invalid filter on '{column}'")
-            if column == "priority":
-                operand = int(operand) if isinstance(operand, str) else through_a_float(operand)
             if (column, comparison) == ("uuid", "in") and len(filters) == 1:
                 return [self.containers[uuid] for uuid in set(operand) if uuid in self.containers]
             holds = COMPARISONS[comparison]
@@ -278,16 +271,13 @@ class FakeArvados:
         return list(found)
 
     def _shown(self, record, select):
-        if "mounts" in select and not _decodable(record["mounts"]):
-            raise Refusal(500, "json: cannot unmarshal into Go struct field Container.items.mounts")
-        shown = {**record, "priority": through_a_float(record["priority"])}
-        return {"kind": "arvados#container", **{key: shown[key] for key in select}}
+        return {"kind": "arvados#container", **{key: record[key] for key in select}}
 
     def _change_lock(self, record, before, after, caller):
         if record["state"] != before:
             raise Refusal(422, f"cannot change the lock when {record['state']}")
         self._move(record, after, caller)
-        return ZERO_VALUES | self._shown(record, LOCK_REPLY)
+        return self._shown(record, LOCK_REPLY)
 
     def _update(self, record, changes, caller):
         state = changes.get("state", record["state"])
@@ -329,10 +319,3 @@ def _first(records, order, count):
     for column, *direction in map(str.split, reversed(terms)):
         records = sorted(records, key=operator.itemgetter(column), reverse=direction == ["desc"])
     return records[:count]
-
-
-def _decodable(mounts):
-    return isinstance(mounts, dict) and all(
-        isinstance(mount, dict) and isinstance(mount.get("capacity", 0), int)
-        for mount in mounts.values()
-    )

@@ -1,6 +1,5 @@
 """Arvados's containers API, as a Controller."""
 
-import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -17,7 +16,6 @@ Filter = tuple[str, str, object]
 PAGE = 1000
 MAX_IN_FLIGHT = 64  # where the controller states no limit
 MAX_DESCRIPTIONS = 192 << 20  # Arvados cuts a page at 128MiB of mounts, by default
-EXACT_BELOW = 2**53
 QUEUED: Filter = ("state", "=", State.QUEUED)
 
 
@@ -53,11 +51,10 @@ class ArvadosClient(Transport):
 
     async def waiting(self, after: Status | None) -> Sequence[Status]:
         if after is None:
-            return await self._by_priority([])
-        # Filters have no "or", so the rest of this priority and the lower ones are two questions.
-        ties = await self._by_uuid([QUEUED, *_same_priority(after.priority)], after.uuid)
-        lowest, _ = _true_priorities(after.priority)
-        return ties or await self._by_priority([("priority", "<", _operand(lowest))])
+            return await self._by_priority()
+        # Filters have no "or", so the rest of this priority and the lower ones are two requests.
+        ties = await self._by_uuid([QUEUED, ("priority", "=", after.priority)], after.uuid)
+        return ties or await self._by_priority(("priority", "<", after.priority))
 
     async def statuses(self, uuids: Sequence[str]) -> Sequence[Status]:
         return await self._statuses([("uuid", "in", list(uuids))], ["uuid"])
@@ -69,7 +66,7 @@ class ArvadosClient(Transport):
             return await self._describe([("uuid", "in", list(uuids))])
         except (ServerFault, ControllerRefused) as error:
             if len(uuids) == 1:
-                return await self._describe_suspect(uuids[0], error)
+                return await self._describe_failing(uuids[0], error)
         half = len(uuids) // 2
         return [*await self.describe(uuids[:half]), *await self.describe(uuids[half:])]
 
@@ -87,11 +84,11 @@ class ArvadosClient(Transport):
 
     async def _change_lock(self, uuid: str, action: str) -> Status:
         status = _status_about(uuid, await self.request("POST", f"containers/{uuid}/{action}"))
-        # A container that has been locked has a count. Arvados's 0 is a field left unfilled.
+        # Arvados's reply does not tell the count, and 0 cannot be the count after a lock.
         return status._replace(lock_count=status.lock_count or None)
 
     async def _update(self, uuid: str, changes: dict[str, object]) -> dict[str, Any]:
-        # Without `select` the reply holds the mounts, which may be the very thing at fault.
+        # Without `select` the reply would hold the mounts, which may be too large to read.
         params = {"container": changes, "select": self.status_fields}
         return await self.request("PUT", f"containers/{uuid}", params)
 
@@ -103,26 +100,13 @@ class ArvadosClient(Transport):
             raise ControllerUnavailable("the controller ignored a filter, so paging would not end")
         return page
 
-    async def _by_priority(self, filters: list[Filter]) -> list[Status]:
-        wanted = [QUEUED, ("priority", ">", 0), *filters]
-        page = await self._statuses(wanted, ["priority desc", "uuid"])
-        if not page or page[-1].priority < EXACT_BELOW:
-            return sorted(page, key=_rank)
-        # The database ordered by true priorities, and we can page only by rounded ones. If the
-        # page ends among several that round alike, it may have left out some earlier UUIDs.
-        cut = page[-1]
-        page.sort(key=_rank)
-        ties = [QUEUED, *_same_priority(cut.priority)]
-        passed = [*ties, ("uuid", "<=", page[-1].uuid)]
-        if await self._statuses(passed, ["priority asc", "uuid desc"], limit=1) == [cut]:
-            return page
-        higher = [status for status in page if float(status.priority) > float(cut.priority)]
-        return higher + await self._by_uuid(ties, "") or page
+    async def _by_priority(self, *filters: Filter) -> list[Status]:
+        return await self._statuses(
+            [QUEUED, ("priority", ">", 0), *filters], ["priority desc", "uuid"]
+        )
 
-    async def _statuses(
-        self, filters: list[Filter], order: list[str], limit: int = PAGE
-    ) -> list[Status]:
-        items = await self._list(filters, self.status_fields, order, limit, MAX_REPLY)
+    async def _statuses(self, filters: list[Filter], order: list[str]) -> list[Status]:
+        items = await self._list(filters, self.status_fields, order, PAGE, MAX_REPLY)
         with well_formed():
             return [status_of(item) for item in items]
 
@@ -131,9 +115,12 @@ class ArvadosClient(Transport):
         with well_formed():
             return [container_of(item) for item in items if uuid_of(item)]
 
-    async def _describe_suspect(self, uuid: str, error: Exception) -> list[Container]:
-        """A fault gets the container cancelled, so an outage must not pass for one."""
-        if "cannot unmarshal" not in str(error) and not isinstance(error, ReplyTooLarge):
+    async def _describe_failing(self, uuid: str, error: Exception) -> list[Container]:
+        """Blames the record only if it keeps failing while others can be read.
+
+        A container with a fault is cancelled, so an outage must not be mistaken for one.
+        """
+        if not isinstance(error, ReplyTooLarge):
             for _ in range(2):
                 if not await self._describe([("uuid", "!=", uuid)], limit=1):
                     raise error
@@ -154,7 +141,7 @@ class ArvadosClient(Transport):
 
 @contextmanager
 def well_formed() -> Iterator[None]:
-    """Turns a malformed record in a reply into no usable answer."""
+    """Turns MalformedRecord into ControllerUnavailable."""
     try:
         yield
     except MalformedRecord as error:
@@ -167,32 +154,3 @@ def _status_about(uuid: str, reply: dict[str, Any]) -> Status:
     if status.uuid != uuid:
         raise ControllerUnavailable(f"the controller answered about {status.uuid}, not {uuid}")
     return status
-
-
-def _rank(status: Status) -> tuple[float, str]:
-    return -float(status.priority), status.uuid
-
-
-def _true_priorities(shown: int) -> tuple[int, int]:
-    """The least and the greatest priority that a reply may show as `shown`.
-
-    Arvados's priorities are around 2^59, and its controller passes every number through a
-    64-bit float, in replies and in filters alike.
-    """
-    if shown < EXACT_BELOW:
-        return shown, shown
-    value = float(shown)
-    low, high = ((int(value) + int(math.nextafter(value, to))) // 2 for to in (0, math.inf))
-    return low + (float(low) != value), min(high - (float(high) != value), 2**63 - 1)
-
-
-def _same_priority(shown: int) -> list[Filter]:
-    low, high = _true_priorities(shown)
-    if low == high:
-        return [("priority", "=", low)]
-    return [("priority", ">=", _operand(low)), ("priority", "<=", _operand(high))]
-
-
-def _operand(priority: int) -> int | str:
-    """A string reaches the database unrounded."""
-    return priority if priority < EXACT_BELOW else str(priority)

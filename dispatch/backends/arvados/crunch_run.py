@@ -1,17 +1,22 @@
 """A Host that runs containers with Arvados's crunch-run, and daemons with our own runner."""
 
 import asyncio
+import hmac
+import json
 import re
 import shlex
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from datetime import UTC
+from functools import partial
 from typing import NamedTuple
+from urllib.parse import urlsplit
 
 import structlog
 
-from dispatch.backends.arvados.crunch_run_input import Inputs
-from dispatch.backends.arvados.crunch_run_program import Program
-from dispatch.backends.arvados.crunch_run_setup import choose_program, complete_cluster
+from dispatch.backends.arvados.crunch_run_setup import Deploy, complete_cluster, deployer
 from dispatch.backends.ssh import Ssh
+from dispatch.config.arvados_sections import keys_of
 from dispatch.config.credentials import Credentials
 from dispatch.config.settings import Settings
 from dispatch.model.clock import Clock
@@ -22,6 +27,7 @@ from dispatch.model.resources import InstanceType
 
 log = structlog.get_logger()
 
+VISIBLE_DEVICES = {"cuda": "CUDA_VISIBLE_DEVICES", "rocm": "AMD_VISIBLE_DEVICES"}
 _LINE = re.compile(r"([0-9a-z]{5})-dz642-[0-9a-z]{15}( stale)?")
 
 
@@ -42,28 +48,78 @@ def parse_listing(output: bytes, cluster_id: str) -> Listing:
     )
 
 
+@dataclass(frozen=True)
+class Inputs:
+    """What crunch-run reads from its standard input."""
+
+    settings: Settings
+    token: str = field(repr=False)
+    cluster: object = field(repr=False)  # None: no local keepstore
+
+    def start(self, launch: Launch, instance_type: InstanceType, address: str) -> bytes:
+        containers = self.settings.containers
+        config = {
+            "Env": self._environment(launch, instance_type, address),
+            "KeepBuffers": containers.local_keep_blob_buffers_per_vcpu * instance_type.vcpus,
+            "EC2SpotCheck": containers.cloud_vms.driver == "ec2" and instance_type.preemptible,
+            "Cluster": self.cluster,
+        }
+        return json.dumps(config).encode()
+
+    def prices(self, history: Sequence[Price]) -> bytes:
+        """A VM that may be shared gets an empty list, which also replaces any earlier one.
+
+        Otherwise each of its containers would record the whole price, instead of its share.
+        """
+        alone = self.settings.containers.cloud_vms.max_running_containers_per_instance == 1
+        entries = [
+            {"StartTime": price.since.astimezone(UTC).isoformat(), "Price": price.per_hour}
+            for price in reversed(history)
+        ]
+        return json.dumps(entries if alone else []).encode()
+
+    def _environment(
+        self, launch: Launch, instance_type: InstanceType, address: str
+    ) -> dict[str, str]:
+        secret = hmac.new(self.token.encode(), launch.attempt.uuid.encode(), "sha256")
+        type_record = keys_of(instance_type) | {"Price": launch.price}
+        environment = {
+            "ARVADOS_API_HOST": urlsplit(self.settings.services.controller.external_url).netloc,
+            "ARVADOS_API_TOKEN": self.token,
+            "InstanceType": json.dumps(type_record, indent=4) + "\n",
+            "GatewayAddress": f"[{address}]:0" if ":" in address else f"{address}:0",
+            "GatewayAuthSecret": secret.hexdigest(),
+        }
+        if self.settings.tls.insecure:
+            environment["ARVADOS_API_HOST_INSECURE"] = "1"
+        if launch.claim.gpus and (name := VISIBLE_DEVICES.get(instance_type.gpus.stack)):
+            environment[name] = ",".join(map(str, launch.claim.gpus))
+        return environment
+
+
 class CrunchRunHost:
     def __init__(
         self,
         ssh: Ssh,
         instance_type: InstanceType,
         runner: Host,
-        program: Program,
+        *,
+        deploy: Deploy,
         inputs: Inputs,
         clock: Clock,
     ) -> None:
         self._ssh = ssh
         self._type = instance_type
         self._runner = runner
-        self._program = program
+        self._deploy = deploy
         self._inputs = inputs
         self._clock = clock
         self._settings = inputs.settings
         # Without daemons the VM needs no Python, and never sees our runner.
         self._has_daemons = bool(self._settings.daemons)
         self._daemons_fault = ""
-        self._command: str | None = None
-        self._providing = asyncio.Lock()
+        self._command = ""
+        self._deploying = asyncio.Lock()
         self._prices_flag = " --stdin-prices"
         self._stale_since: dict[str, float] = {}
         self._stopped_one = asyncio.Event()
@@ -102,8 +158,14 @@ class CrunchRunHost:
 
     async def stop(self, attempt: Attempt) -> None:
         """Never SIGKILL: that would end crunch-run alone, and its container would live unseen."""
-        await self._run(f"--kill 15 {shlex.quote(attempt.uuid)}")
-        self._stopped_one.set()
+        try:
+            await self._run(f"--kill 15 {shlex.quote(attempt.uuid)}")
+        except HostRefused as error:
+            # It exits 1 if the process outlives the signal by a second, as most do.
+            if "process is still alive" not in str(error):
+                raise
+        else:
+            self._stopped_one.set()
 
     async def output(self, attempt: Attempt, offset: int) -> bytes:
         """crunch-run sends its logs to Keep itself."""
@@ -123,7 +185,7 @@ class CrunchRunHost:
         self._runner.close()  # and with it the connection that we share
 
     async def _probe_daemons(self) -> Report:
-        """With no daemon ready the VM takes no new work. A failed probe would cost it its old."""
+        """A failure only keeps new work off the VM. Raising it would endanger its running work."""
         try:
             report, self._daemons_fault = await self._runner.probe(), ""
         except HostError as error:
@@ -140,12 +202,12 @@ class CrunchRunHost:
             if flag and "not defined: -stdin-prices" in str(error):
                 self._prices_flag = ""  # before 3.2.1, it reads them unasked
                 return await self._list(prices)
-            self._command = None  # a cleaner of /tmp may have taken it
+            self._command = ""  # deploy it again, in case /tmp has been cleaned
             raise
 
     async def _run(self, arguments: str, stdin: bytes = b"") -> bytes:
-        async with self._providing:
-            command = self._command = self._command or await self._program.provide(self._ssh)
+        async with self._deploying:
+            command = self._command = self._command or await self._deploy(self._ssh)
         return await self._ssh.run(f"{command} {arguments}", stdin) if command else b""
 
     def _why_broken(self, listing: Listing) -> str:
@@ -164,12 +226,12 @@ def crunch_run_hosts(
 
     For start-up only: it reads the binary and asks Arvados for its config. Raises ConfigError.
     """
-    program = choose_program(settings, read_only)
+    deploy = deployer(settings, read_only)
     cluster = None if read_only else complete_cluster(settings)
     inputs = Inputs(settings, credentials.root_token, cluster)
-    return lambda ssh, kind, runner: CrunchRunHost(ssh, kind, runner, program, inputs, clock)
+    return partial(CrunchRunHost, deploy=deploy, inputs=inputs, clock=clock)
 
 
 def _quoted(argument: str) -> str:
-    """Always, unlike shlex: the VM gets the very commands that Arvados would send."""
+    """Quotes even what needs no quotes, so that our commands are the same as Arvados's."""
     return "'" + argument.replace("'", "'\\''") + "'"

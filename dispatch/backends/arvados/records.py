@@ -119,7 +119,7 @@ def _gpu_record(gpu: GpuRequest) -> dict[str, Any]:
 
 @lru_cache(maxsize=4096)
 def _shared(request: Request) -> Request:
-    """One object for equal requests, of which a long queue has few."""
+    """Equal requests share one object: a long queue has few distinct ones."""
     return request
 
 
@@ -197,13 +197,13 @@ def _created_at(record: Record) -> datetime | None:
         raise MalformedRecord("created_at is not an RFC 3339 time") from None
 
 
-def _field(record: Record, key: str, kind: type[T]) -> T:
+def _field(record: Record, key: str, json_type: type[T]) -> T:
     value = record.get(key)
     if value is None:
-        return kind()
-    if isinstance(value, kind):
+        return json_type()
+    if isinstance(value, json_type):
         return value
-    raise MalformedRecord(f"{key} is not {_JSON_NAMES[kind]}")
+    raise MalformedRecord(f"{key} is not {_JSON_NAMES[json_type]}")
 
 
 def _texts(record: Record, key: str) -> list[str]:
@@ -214,11 +214,12 @@ def _texts(record: Record, key: str) -> list[str]:
 
 
 def _whole(record: Record, key: str, name: str = "") -> int:
+    """Arvados stores and runs records with negative sizes, so those count as 0."""
     value = record.get(key)
     if value is None:
         return 0
     if type(value) is float and value.is_integer():
         value = int(value)
-    if type(value) is int and 0 <= value < 2**63:
-        return value
-    raise MalformedRecord(f"{name or key} is not a whole number from 0 to 2^63 - 1")
+    if type(value) is int and value < 2**63:
+        return max(value, 0)
+    raise MalformedRecord(f"{name or key} is not a whole number below 2^63")

@@ -21,8 +21,8 @@ TIMEOUT = 60.0
 MAX_REPLY = 32 << 20
 MAX_QUERY = 1000
 READ_ATTEMPTS = 3
-SHORTEST_PAUSE = 0.2
-LONGEST_PAUSE = 5.0
+MIN_PAUSE = 0.2
+MAX_PAUSE = 5.0
 
 
 class ServerFault(ControllerUnavailable):
@@ -43,7 +43,7 @@ class Transport:
         self._slots = asyncio.Semaphore(in_flight)
         self._tls = client_context() if url.lower().startswith("https:") and not insecure else False
         self._overloaded_at: float | None = None
-        self._backoff = Backoff(SHORTEST_PAUSE, LONGEST_PAUSE)
+        self._backoff = Backoff(MIN_PAUSE, MAX_PAUSE)
 
     async def __aenter__(self) -> Self:
         self._session = aiohttp.ClientSession(
@@ -80,11 +80,11 @@ class Transport:
         `timeout` covers it all.
         """
         retrying = tenacity.AsyncRetrying(
-            retry=tenacity.retry_if_exception(_may_pass),
+            retry=tenacity.retry_if_exception(_worth_retrying),
             stop=tenacity.stop_after_attempt(
                 READ_ATTEMPTS if method == "GET" and not long_poll else 1
             ),
-            wait=tenacity.wait_random_exponential(SHORTEST_PAUSE),
+            wait=tenacity.wait_random_exponential(MIN_PAUSE),
             reraise=True,
         )
         call = f"{method} {path}"
@@ -143,7 +143,7 @@ class Transport:
 
 
 class _Dropped(Exception):
-    """A broken connection, under a name that aiohttp does not know."""
+    """A broken connection, as an exception on which aiohttp does not retry."""
 
 
 async def _send_once(
@@ -156,7 +156,7 @@ async def _send_once(
         raise _Dropped(str(error)) from None
 
 
-def _may_pass(error: BaseException) -> bool:
+def _worth_retrying(error: BaseException) -> bool:
     return isinstance(error, ControllerUnavailable) and not isinstance(error, ReplyTooLarge)
 
 

@@ -1,18 +1,55 @@
-"""Faults that lie between settings. Found in the untyped tree, so no other fault hides them."""
+"""Checks of the untyped tree. They come first, so that no fault of a value hides what they find."""
 
-from collections.abc import Iterator
+import re
 from contextlib import suppress
 from itertools import islice
 
 from pydantic import ValidationError
 
+from dispatch.config.arvados_sections import Api, CloudVms, Containers, TypeEntry
 from dispatch.config.dispatch_section import MAX_DAEMONS, DaemonEntry, ReservedPorts
-from dispatch.config.errors import Key
+from dispatch.config.document import Tree
+from dispatch.config.driver_parameters import DriverParameters
+from dispatch.config.errors import Problems
+from dispatch.config.fields import Section
+from dispatch.config.layers import lookup, subtree
 from dispatch.config.settings import SPOT_SUFFIX
-from dispatch.config.tree import Tree, lookup, subtree
 from dispatch.model.resources import Port
 
-Problems = Iterator[tuple[Key, str]]
+_NUMERIC_SECTIONS: dict[tuple[str, ...], type[Section]] = {
+    ("API",): Api,
+    ("Containers",): Containers,
+    ("Containers", "CloudVMs"): CloudVms,
+    ("Containers", "CloudVMs", "DriverParameters"): DriverParameters,
+}
+
+
+def tolerate_as_arvados_does(tree: Tree) -> Problems:
+    """Edits out the values that Arvados loads and we would refuse, and yields a warning for each.
+
+    A file that runs arvados-dispatch-cloud has to run us too.
+    """
+    types = subtree(tree, "InstanceTypes")
+    sections = _NUMERIC_SECTIONS | {("InstanceTypes", name): TypeEntry for name in types}
+    for path, section in sections.items():
+        values = subtree(tree, *path)
+        for field in section.model_fields.values():
+            key = str(field.alias)
+            if field.annotation in (int, float) and re.match(r"-[\d.]", str(values.get(key))):
+                values[key] = "0"
+                yield (*path, key), "is negative, and counts as 0"
+    for name in list(types):
+        if reason := _why_unusable(types[name]):
+            del types[name]
+            yield ("InstanceTypes", name), f"is left out, since {reason}"
+
+
+def _why_unusable(entry: object) -> str:
+    for key in ("VCPUs", "RAM"):
+        if isinstance(entry, dict) and re.fullmatch(r"[0.]+ *[A-Za-z]*", str(entry.get(key, 0))):
+            return f"it has no {key}"
+    known_stack = lookup(entry, "GPU", "Stack") in (None, "", "cuda", "rocm")
+    return "" if known_stack else "its GPU.Stack is neither cuda nor rocm"
 
 
 def daemon_problems(tree: Tree) -> Problems:
@@ -56,10 +93,10 @@ def _clashes(
     if taken := ports & reserved:
         yield ("Ports",), f"{min(taken)} is in Dispatch.ReservedPorts"
     for name, other in earlier.items():
-        if (taken := ports & other.ports.all) and _can_meet(daemon, other):
+        if (taken := ports & other.ports.all) and _share_a_type(daemon, other):
             yield ("Ports",), f"{min(taken)} is also taken by daemon {name}"
 
 
-def _can_meet(*daemons: DaemonEntry) -> bool:
+def _share_a_type(*daemons: DaemonEntry) -> bool:
     one, other = ({name.removesuffix(SPOT_SUFFIX) for name in d.instance_types} for d in daemons)
     return not one or not other or bool(one & other)
