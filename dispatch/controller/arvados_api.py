@@ -8,7 +8,7 @@ from dispatch.controller import containers, filters, records, rules
 from dispatch.controller.database import Database
 from dispatch.controller.errors import BadRequest
 from dispatch.controller.http import Call, Route, reply, reply_text
-from dispatch.controller.rules import Limits, Standing
+from dispatch.controller.rules import Lifecycle, Limits
 
 BASE = "/arvados/v1"
 DEFAULT_LIMIT = 100
@@ -60,7 +60,9 @@ class ArvadosApi:
 
     async def _apply(self, call: Call, rule: containers.Rule) -> web.Response:
         stored = await self._database.write(partial(containers.apply, uuid=call.uuid, rule=rule))
-        return reply(stored.status(self._identity))
+        fields = stored.status(self._identity)._asdict()
+        locked_by = fields.pop("locked_by")
+        return reply(fields | {"locked_by_uuid": locked_by, "auth_uuid": None})
 
     async def _record(self, uuid: str, view: records.View) -> web.Response:
         return reply_text(await self._database.read(partial(records.one, uuid=uuid, view=view)))
@@ -81,7 +83,7 @@ def _parse_update(call: Call) -> tuple[str | None, bool]:
     raise BadRequest('container: only "state": "Cancelled" and runtime_status.error can be set')
 
 
-def _update(error: str | None, cancel: bool, standing: Standing) -> Standing:
+def _update(error: str | None, cancel: bool, lifecycle: Lifecycle) -> Lifecycle:
     if error is not None:
-        standing = rules.set_error(standing, error)
-    return rules.set_cancelled(standing) if cancel else standing
+        lifecycle = rules.set_error(lifecycle, error)
+    return rules.set_cancelled(lifecycle) if cancel else lifecycle

@@ -4,16 +4,16 @@ import json
 import sqlite3
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from dispatch.controller import metering, output, rules
 from dispatch.controller.database import Transaction
 from dispatch.controller.errors import NotFound
-from dispatch.controller.rules import Limits, Standing
-from dispatch.model.container import Attempt, Cause, Ending, Job, State
+from dispatch.controller.rules import Lifecycle, Limits
+from dispatch.model.container import Attempt, Cause, Ending, Job, State, Status
 from dispatch.model.controller import ControllerRefused, Progress
 
-Rule = Callable[[Standing], Standing]
+Rule = Callable[[Lifecycle], Lifecycle]
 
 
 class Stored(NamedTuple):
@@ -21,18 +21,16 @@ class Stored(NamedTuple):
     uuid: str
     revision: int
     modified_at: str
-    standing: Standing
+    lifecycle: Lifecycle
 
-    def status(self, identity: str) -> dict[str, Any]:
-        return {
-            "uuid": self.uuid,
-            "state": self.standing.state,
-            "priority": self.standing.priority,
-            "locked_by_uuid": identity if self.standing.state.held else None,
-            "auth_uuid": None,
-            "lock_count": self.standing.lock_count,
-            "revision": self.revision,
-        }
+    def status(self, lock_holder: str) -> Status:
+        state, priority, lock_count = (
+            self.lifecycle.state,
+            self.lifecycle.priority,
+            self.lifecycle.lock_count,
+        )
+        locked_by = lock_holder if state.held else None
+        return Status(self.uuid, state, priority, locked_by, lock_count, self.revision)
 
 
 def load(sql: sqlite3.Connection, uuid: str) -> Stored:
@@ -47,16 +45,16 @@ def load(sql: sqlite3.Connection, uuid: str) -> Stored:
     if not row:
         raise NotFound(uuid)
     key, revision, modified_at, submitted_priority, retries, state, priority, ending, *rest = row
-    standing = Standing(submitted_priority, retries, State(state), priority > 0, *rest)
+    lifecycle = Lifecycle(submitted_priority, retries, State(state), priority > 0, *rest)
     if ending:
         fields = json.loads(ending)
-        standing = standing._replace(ending=Ending(Cause(fields.pop("cause")), **fields))
-    return Stored(key, uuid, revision, modified_at, standing)
+        lifecycle = lifecycle._replace(ending=Ending(Cause(fields.pop("cause")), **fields))
+    return Stored(key, uuid, revision, modified_at, lifecycle)
 
 
 def apply(tx: Transaction, uuid: str, rule: Rule) -> Stored:
     stored = load(tx.sql, uuid)
-    return _save(tx, stored, rule(stored.standing))
+    return _save(tx, stored, rule(stored.lifecycle))
 
 
 def apply_to_each(tx: Transaction, uuids: Sequence[str], rule: Rule) -> int:
@@ -75,15 +73,15 @@ def report(tx: Transaction, progress: Progress, limits: Limits) -> tuple[Stored,
     stored, number = load(tx.sql, progress.attempt.uuid), progress.attempt.number
     size = output.size(tx.sql, stored.id, number)
     # After a gap the ending must wait too, or the VM's copy of the missing part would be deleted.
-    if not stored.standing.is_running_attempt(number) or progress.offset > size:
+    if not stored.lifecycle.is_running_attempt(number) or progress.offset > size:
         return stored, size
-    if news := progress.output[size - progress.offset :]:
-        size = output.append(tx.sql, stored.id, number, size, news)
+    if unseen := progress.output[size - progress.offset :]:
+        size = output.append(tx.sql, stored.id, number, size, unseen)
         tx.touched.add(stored.uuid)
     if progress.charge:
         metering.record_charges(tx, [progress.charge])
-    standing = rules.report(stored.standing, progress, limits)
-    return _save(tx, stored, standing, started=progress.started), size
+    lifecycle = rules.report(stored.lifecycle, progress, limits)
+    return _save(tx, stored, lifecycle, started=progress.started), size
 
 
 def job(sql: sqlite3.Connection, uuid: str) -> Job:
@@ -106,8 +104,8 @@ def job(sql: sqlite3.Connection, uuid: str) -> Job:
     )
 
 
-def _save(tx: Transaction, stored: Stored, new: Standing, started: bool = False) -> Stored:
-    old = stored.standing
+def _save(tx: Transaction, stored: Stored, new: Lifecycle, started: bool = False) -> Stored:
+    old = stored.lifecycle
     if new == old:
         return stored
     now = max(tx.now, stored.modified_at)  # so it ends after it starts, whatever the date does
@@ -126,7 +124,7 @@ def _save(tx: Transaction, stored: Stored, new: Standing, started: bool = False)
         """
         UPDATE containers SET
             revision = :revision, state = :state, priority = :priority, lock_count = :lock_count,
-            failures = :failures, losses = :losses, false_starts = :false_starts, error = :error,
+            failures = :failures, losses = :losses, false_starts = :failed_starts, error = :error,
             ending = :ending, exit_code = :exit_code, modified_at = :now,
             started_at = iif(:state = 'Queued', NULL, coalesce(started_at, :started_at)),
             finished_at = :finished_at, finished_uptime = :finished_uptime
@@ -146,4 +144,4 @@ def _save(tx: Transaction, stored: Stored, new: Standing, started: bool = False)
             values,
         )
     tx.touched.add(stored.uuid)
-    return stored._replace(revision=tx.revision, modified_at=now, standing=new)
+    return stored._replace(revision=tx.revision, modified_at=now, lifecycle=new)

@@ -16,9 +16,13 @@ from importlib.resources import files
 from pathlib import Path
 from typing import Any, TypeVar
 
+from dispatch.controller.notifier import ANY_CHANGE
 from dispatch.model.clock import Clock
+from dispatch.model.turns import in_turns
 
 VERSION = 1
+MAX_GROUP = 200  # writes in one commit
+WOKEN_AT_ONCE = 25  # writers, who all take their next step in one turn of the loop
 T = TypeVar("T")
 
 
@@ -36,11 +40,12 @@ class Transaction:
     now: str  # the date, for showing
     uptime: float  # for durations
     revision: int
-    touched: set[str] = field(default_factory=set)  # the containers that have news
+    touched: set[str] = field(default_factory=set)  # topics for the change notifier
 
     def take_revisions(self, count: int = 1) -> int:
         """The first of `count` numbers that no other change has."""
         self.revision += count
+        self.touched.add(ANY_CHANGE)
         return self.revision - count + 1
 
 
@@ -51,7 +56,7 @@ def rows(*columns: str) -> str:
 
 
 Write = Callable[[Transaction], Any]
-OnCommit = Callable[[set[str], bool], None]  # what it touched, and whether it made a revision
+OnCommit = Callable[[set[str]], None]  # gets the topics that have changed
 
 
 class Database:
@@ -62,8 +67,7 @@ class Database:
         self._clock = clock
         self._on_commit = on_commit
         self._writer = writer
-        self._reader = sqlite3.connect(path, isolation_level=None, check_same_thread=False)
-        self._reader.row_factory = sqlite3.Row
+        self._reader = _open_for_reading(path)
         self._writing = ThreadPoolExecutor(1, "database-writer")
         self._reading = ThreadPoolExecutor(1, "database-reader")
         self._pending: list[tuple[Write, asyncio.Future[Any]]] = []
@@ -110,7 +114,7 @@ class Database:
 
     async def _commit_pending(self) -> None:
         while self._pending:
-            group, self._pending = self._pending, []
+            group, self._pending = self._pending[:MAX_GROUP], self._pending[MAX_GROUP:]
             transaction = self._begin()
             try:
                 results = await asyncio.wrap_future(
@@ -119,10 +123,11 @@ class Database:
             except Exception as error:
                 results = [error] * len(group)
             else:
-                revised, self.revision = transaction.revision > self.revision, transaction.revision
-                self._on_commit(transaction.touched, revised)
-            for (_, outcome), result in zip(group, results, strict=True):
-                self._settle(outcome, result)
+                self.revision = transaction.revision
+                self._on_commit(transaction.touched)
+            async for piece in in_turns(zip(group, results, strict=True), WOKEN_AT_ONCE):
+                for (_, outcome), result in piece:
+                    self._settle(outcome, result)
 
     def _settle(self, outcome: asyncio.Future[Any], result: Any) -> None:
         if outcome.cancelled():
@@ -145,10 +150,13 @@ class Database:
 
 @asynccontextmanager
 async def open_database(
-    path: Path, cluster_id: str, clock: Clock, on_commit: OnCommit
+    path: Path, cluster_id: str, clock: Clock, on_commit: OnCommit, *, read_only: bool = False
 ) -> AsyncIterator[Database]:
     try:
-        writer = await asyncio.to_thread(_open_for_writing, path, cluster_id)
+        if read_only:
+            writer = _open_for_reading(path)
+        else:
+            writer = await asyncio.to_thread(_open_for_writing, path, cluster_id)
         database = Database(path, writer, clock, on_commit)
     except (OSError, sqlite3.Error) as error:
         raise StorageError(f"cannot open {path}: {error}") from error
@@ -181,6 +189,13 @@ def _attempt(transaction: Transaction, change: Write) -> Any:
         result = error
     transaction.sql.execute("RELEASE change")
     return result
+
+
+def _open_for_reading(path: Path) -> sqlite3.Connection:
+    uri = f"{path.as_uri()}?mode=ro"
+    sql = sqlite3.connect(uri, isolation_level=None, check_same_thread=False, uri=True)
+    sql.row_factory = sqlite3.Row
+    return sql
 
 
 def _open_for_writing(path: Path, cluster_id: str) -> sqlite3.Connection:

@@ -1,6 +1,6 @@
-"""How a container's state may change. Each rule maps a Standing to the next one.
+"""How a container's state may change. Each rule maps a Lifecycle to the next one.
 
-A rule that changes nothing returns an equal Standing; one that is broken raises ControllerRefused.
+A rule that changes nothing returns an equal Lifecycle; one that is broken raises ControllerRefused.
 """
 
 from typing import NamedTuple
@@ -9,7 +9,7 @@ from dispatch.model.container import Cause, Ending, State
 from dispatch.model.controller import ControllerRefused, Progress
 
 COMMAND_ENDED = (Cause.EXIT, Cause.SIGNAL, Cause.OUT_OF_MEMORY)
-WITHDRAWN = Ending(Cause.CANCELLED, detail="cancelled on request")
+CANCELLED_ON_REQUEST = Ending(Cause.CANCELLED, detail="cancelled on request")
 
 
 class Limits(NamedTuple):
@@ -17,8 +17,8 @@ class Limits(NamedTuple):
     max_retry_attempts: int
 
 
-class Standing(NamedTuple):
-    """All that the rules know of a container. A new one is `Standing(priority, retries)`."""
+class Lifecycle(NamedTuple):
+    """All that the rules know of a container. A new one is `Lifecycle(priority, retries)`."""
 
     submitted_priority: int
     retries: int = 0
@@ -27,7 +27,7 @@ class Standing(NamedTuple):
     lock_count: int = 0
     failures: int = 0  # these three count from its submission, or its last `retry`
     losses: int = 0
-    false_starts: int = 0
+    failed_starts: int = 0
     error: str = ""  # runtime_status.error
     ending: Ending | None = None  # the latest: it stays while the container waits to run again
 
@@ -47,78 +47,80 @@ class Standing(NamedTuple):
         return self.state.held and number == self.lock_count
 
 
-def lock(standing: Standing) -> Standing:
-    if standing.state is not State.QUEUED or not standing.priority:
+def lock(lifecycle: Lifecycle) -> Lifecycle:
+    if lifecycle.state is not State.QUEUED or not lifecycle.priority:
         raise ControllerRefused(
-            f"cannot lock a container that is {standing.state} with priority {standing.priority}"
+            f"cannot lock a container that is {lifecycle.state} with priority {lifecycle.priority}"
         )
-    return standing._replace(state=State.LOCKED, lock_count=standing.lock_count + 1, ending=None)
+    return lifecycle._replace(state=State.LOCKED, lock_count=lifecycle.lock_count + 1, ending=None)
 
 
-def unlock(standing: Standing, limits: Limits) -> Standing:
-    if standing.state is not State.LOCKED:
-        raise ControllerRefused(f"cannot unlock a container that is {standing.state}")
+def unlock(lifecycle: Lifecycle, limits: Limits) -> Lifecycle:
+    if lifecycle.state is not State.LOCKED:
+        raise ControllerRefused(f"cannot unlock a container that is {lifecycle.state}")
     unlocked = Ending(Cause.START_FAILED, detail="unlocked before it started")
-    return _end(standing, unlocked if standing.wanted else WITHDRAWN, limits)
+    return _end(lifecycle, unlocked if lifecycle.wanted else CANCELLED_ON_REQUEST, limits)
 
 
-def set_error(standing: Standing, error: str) -> Standing:
-    if not standing.state.held:
+def set_error(lifecycle: Lifecycle, error: str) -> Lifecycle:
+    if not lifecycle.state.held:
         raise ControllerRefused(
-            f"cannot set runtime_status of a container that is {standing.state}"
+            f"cannot set runtime_status of a container that is {lifecycle.state}"
         )
-    return standing._replace(error=error)
+    return lifecycle._replace(error=error)
 
 
-def set_cancelled(standing: Standing) -> Standing:
+def set_cancelled(lifecycle: Lifecycle) -> Lifecycle:
     """The dispatcher's cancel (a PUT), which vouches that no process is left."""
-    if standing.state is State.COMPLETE:
+    if lifecycle.state is State.COMPLETE:
         raise ControllerRefused("cannot cancel a container that is Complete")
-    if standing.state is State.CANCELLED:
-        return standing
-    if standing.error:
-        ending = Ending(Cause.UNSATISFIABLE, detail=standing.error)
-    elif standing.wanted:
+    if lifecycle.state is State.CANCELLED:
+        return lifecycle
+    if lifecycle.error:
+        ending = Ending(Cause.UNSATISFIABLE, detail=lifecycle.error)
+    elif lifecycle.wanted:
         ending = Ending(Cause.CANCELLED, detail="cancelled by the dispatcher")
     else:
-        ending = WITHDRAWN
-    return standing._replace(state=State.CANCELLED, ending=ending)
+        ending = CANCELLED_ON_REQUEST
+    return lifecycle._replace(state=State.CANCELLED, ending=ending)
 
 
-def cancel(standing: Standing) -> Standing:
+def cancel(lifecycle: Lifecycle) -> Lifecycle:
     """The owner's cancel. A held container may have a process, so it stays until that has gone."""
-    if standing.state is State.QUEUED:
-        return standing._replace(wanted=False, state=State.CANCELLED, ending=WITHDRAWN)
-    return standing._replace(wanted=False) if standing.state.held else standing
+    if lifecycle.state is State.QUEUED:
+        return lifecycle._replace(wanted=False, state=State.CANCELLED, ending=CANCELLED_ON_REQUEST)
+    return lifecycle._replace(wanted=False) if lifecycle.state.held else lifecycle
 
 
-def retry(standing: Standing) -> Standing:
-    if not standing.failed:
-        return standing
-    return Standing(standing.submitted_priority, standing.retries, lock_count=standing.lock_count)
+def retry(lifecycle: Lifecycle) -> Lifecycle:
+    if not lifecycle.failed:
+        return lifecycle
+    return Lifecycle(
+        lifecycle.submitted_priority, lifecycle.retries, lock_count=lifecycle.lock_count
+    )
 
 
-def report(standing: Standing, progress: Progress, limits: Limits) -> Standing:
-    if not standing.is_running_attempt(progress.attempt.number):
-        return standing
+def report(lifecycle: Lifecycle, progress: Progress, limits: Limits) -> Lifecycle:
+    if not lifecycle.is_running_attempt(progress.attempt.number):
+        return lifecycle
     if progress.ending:
-        return _end(standing, progress.ending, limits)
-    return standing._replace(state=State.RUNNING) if progress.started else standing
+        return _end(lifecycle, progress.ending, limits)
+    return lifecycle._replace(state=State.RUNNING) if progress.started else lifecycle
 
 
-def _end(standing: Standing, ending: Ending, limits: Limits) -> Standing:
-    standing = standing._replace(ending=ending, error="")
+def _end(lifecycle: Lifecycle, ending: Ending, limits: Limits) -> Lifecycle:
+    lifecycle = lifecycle._replace(ending=ending, error="")
     again = ending.cause is Cause.SERVICE_UNAVAILABLE
     if ending.cause in COMMAND_ENDED and ending.exit_code != 0:
-        standing = standing._replace(failures=standing.failures + 1)
-        again = standing.failures <= standing.retries
+        lifecycle = lifecycle._replace(failures=lifecycle.failures + 1)
+        again = lifecycle.failures <= lifecycle.retries
     elif ending.cause is Cause.VM_LOST:
-        standing = standing._replace(losses=standing.losses + 1)
-        again = standing.losses <= limits.max_retry_attempts
+        lifecycle = lifecycle._replace(losses=lifecycle.losses + 1)
+        again = lifecycle.losses <= limits.max_retry_attempts
     elif ending.cause is Cause.START_FAILED:
-        standing = standing._replace(false_starts=standing.false_starts + 1)
-        again = standing.false_starts < limits.max_dispatch_attempts
-    if again and standing.wanted:
-        return standing._replace(state=State.QUEUED)
+        lifecycle = lifecycle._replace(failed_starts=lifecycle.failed_starts + 1)
+        again = lifecycle.failed_starts < limits.max_dispatch_attempts
+    if again and lifecycle.wanted:
+        return lifecycle._replace(state=State.QUEUED)
     ran_to_its_end = ending.cause in COMMAND_ENDED
-    return standing._replace(state=State.COMPLETE if ran_to_its_end else State.CANCELLED)
+    return lifecycle._replace(state=State.COMPLETE if ran_to_its_end else State.CANCELLED)

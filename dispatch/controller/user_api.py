@@ -11,13 +11,13 @@ from pydantic import BaseModel, ConfigDict, RootModel
 
 from dispatch.controller import containers, costs, output, records, rules, submissions
 from dispatch.controller.database import Database
-from dispatch.controller.dispatcher_api import BASE
 from dispatch.controller.errors import BadRequest
 from dispatch.controller.filters import FAILED, Query
 from dispatch.controller.http import Call, Route, reply
-from dispatch.controller.news import News
+from dispatch.controller.notifier import ChangeNotifier
 from dispatch.controller.spec import Label, Site
 
+BASE = "/dispatch/v1"
 CHUNK = 2**14  # of a submission, between turns of the loop
 AT_ONCE = 500  # containers to a transaction, so that other writes get their turn
 MAX_KEY = 200
@@ -36,9 +36,11 @@ class Piece(NamedTuple):
 
 
 class UserApi:
-    def __init__(self, database: Database, news: News, site: Callable[[], Site]) -> None:
+    def __init__(
+        self, database: Database, notifier: ChangeNotifier, site: Callable[[], Site]
+    ) -> None:
         self._database = database
-        self._news = news
+        self._notifier = notifier
         self._site = site
 
     def routes(self) -> list[Route]:
@@ -66,7 +68,7 @@ class UserApi:
     async def output(self, call: Call) -> web.Response:
         attempt = call.count("attempt") if "attempt" in call.params else None
         query = partial(_piece, uuid=call.uuid, attempt=attempt, offset=call.count("offset"))
-        piece = await self._news.poll(
+        piece = await self._notifier.poll(
             call.uuid,
             call.wait,
             partial(self._database.read, query),
@@ -118,11 +120,11 @@ class UserApi:
 
 def _piece(sql: sqlite3.Connection, uuid: str, attempt: int | None, offset: int) -> Piece:
     stored = containers.load(sql, uuid)
-    latest = stored.standing.lock_count
+    latest = stored.lifecycle.lock_count
     attempt = latest if attempt is None else attempt
     data = output.read(sql, stored.id, attempt, offset)
     if offset + len(data) < output.size(sql, stored.id, attempt):
         return Piece(data, "more")
     if attempt < latest:
         return Piece(data, "next")
-    return Piece(data, "none" if stored.standing.state.final else "more")
+    return Piece(data, "none" if stored.lifecycle.state.final else "more")

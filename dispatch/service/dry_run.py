@@ -14,20 +14,19 @@ from aiohttp import web
 from dispatch.api.app import open_management
 from dispatch.backends.arvados.client import ArvadosClient
 from dispatch.backends.connect import connector, public_key
-from dispatch.backends.native.builtin_client import BuiltinClient
 from dispatch.cloud.drivers import make_cloud
-from dispatch.config.addresses import service_urls
 from dispatch.config.credentials import FILE_NAME, Credentials, ensure_credentials
 from dispatch.config.errors import ConfigError
 from dispatch.config.servable import check_servable
 from dispatch.config.settings import Settings
-from dispatch.controller.app import DATABASE, open_controller
+from dispatch.controller.store import DATABASE, open_store
 from dispatch.model.clock import Clock
 from dispatch.model.cloud import Vm
+from dispatch.model.controller import Controller
 from dispatch.model.host import Connect, Host
 from dispatch.model.resources import InstanceType
 from dispatch.scheduler.dispatcher import Dispatcher
-from dispatch.service.listen import private_socket, runner_of
+from dispatch.service.listen import runner_of
 from dispatch.service.logs import LEVELS, configure_logging
 from dispatch.service.narrator import Narrator
 from dispatch.service.presence import service_is_running
@@ -69,22 +68,12 @@ def _hush_log(settings: Settings) -> None:
 
 async def _open(settings: Settings, narrator: Narrator, stack: AsyncExitStack) -> Dispatcher:
     clock, app = Clock(), web.Application()
-    own = stack.enter_context(private_socket())
-    own_url = "http://{}:{}".format(*own.getsockname())
-    if settings.standalone and not service_is_running(settings):
-        # Even reading the database would write beside it, so a copy answers in its place.
-        copy = _with_state_copied(settings, Path(stack.enter_context(TemporaryDirectory())))
-        credentials, url = ensure_credentials(copy), own_url
-        app.add_routes(await stack.enter_async_context(open_controller(copy, credentials, clock)))
-    else:
-        credentials, url = ensure_credentials(settings), _controller_url(settings)
-    client = BuiltinClient if settings.standalone else ArvadosClient
-    controller = client(url, credentials.root_token, settings, clock)
+    controller, credentials = await _open_controller(settings, clock, stack)
     cloud = make_cloud(settings, credentials.set_id)
     stack.push_async_callback(cloud.close)
     dispatcher = Dispatcher(
         settings,
-        ReadOnlyController(await stack.enter_async_context(controller), narrator.would),
+        ReadOnlyController(controller, narrator.would),
         ReadOnlyCloud(cloud, narrator.would),
         _connector(settings, credentials, narrator),
         set_id=credentials.set_id,
@@ -97,15 +86,25 @@ async def _open(settings: Settings, narrator: Narrator, stack: AsyncExitStack) -
     runner = runner_of(app)
     stack.push_async_callback(runner.cleanup)
     await runner.setup()
-    await web.SockSite(runner, own).start()
+    await web.TCPSite(runner, "127.0.0.1", 0).start()
+    own_url = "http://{}:{}".format(*runner.addresses[0])
     narrator.say(f"dry run: nothing will be changed; its management API is at {own_url}")
     return dispatcher
 
 
-def _controller_url(settings: Settings) -> str:
-    if settings.standalone:
-        return next(iter(service_urls(settings)))
-    return settings.services.controller.external_url
+async def _open_controller(
+    settings: Settings, clock: Clock, stack: AsyncExitStack
+) -> tuple[Controller, Credentials]:
+    if not settings.standalone:
+        credentials, url = ensure_credentials(settings), settings.services.controller.external_url
+        client = ArvadosClient(url, credentials.root_token, settings, clock)
+        return await stack.enter_async_context(client), credentials
+    is_live = service_is_running(settings)
+    if not is_live:
+        # With no service, even reading the database would create files beside it.
+        settings = _with_state_copied(settings, Path(stack.enter_context(TemporaryDirectory())))
+    store = await stack.enter_async_context(open_store(settings, clock, read_only=is_live))
+    return store, ensure_credentials(settings)
 
 
 def _with_state_copied(settings: Settings, directory: Path) -> Settings:

@@ -1,6 +1,5 @@
 """The service's HTTP listener."""
 
-import socket
 import ssl
 from urllib.parse import urlsplit
 
@@ -37,11 +36,6 @@ async def listen(runner: web.AppRunner, settings: Settings) -> str:
     raise CannotListen(
         f"cannot listen on {' or '.join(failures)}: see Services.DispatchCloud.InternalURLs"
     )
-
-
-def private_socket() -> socket.socket:
-    """A free port of this host alone, whatever names and certificates the public one has."""
-    return socket.create_server(("127.0.0.1", 0))
 
 
 def _tls(settings: Settings) -> ssl.SSLContext:

@@ -14,16 +14,16 @@ from aiohttp import web
 from dispatch.api.app import open_management
 from dispatch.backends.arvados.client import ArvadosClient
 from dispatch.backends.connect import connector, public_key
-from dispatch.backends.native.builtin_client import BuiltinClient
 from dispatch.cloud.drivers import make_cloud
 from dispatch.config.credentials import FILE_NAME, Credentials, ensure_credentials
 from dispatch.config.servable import check_servable
 from dispatch.config.settings import Settings
-from dispatch.controller.app import MAX_BODY, open_controller
+from dispatch.controller.app import MAX_BODY, controller_routes
+from dispatch.controller.store import Store, open_store
 from dispatch.model.clock import Clock
 from dispatch.scheduler.dispatcher import Dispatcher
 from dispatch.service.heap import tend_heap
-from dispatch.service.listen import listen, private_socket, runner_of
+from dispatch.service.listen import listen, runner_of
 from dispatch.service.locks import sole_dispatcher
 from dispatch.service.reload import reloaded
 from dispatch.service.systemd import notify
@@ -71,13 +71,13 @@ async def open_service(settings: Settings) -> AsyncIterator[Service]:
         app = web.Application(client_max_size=MAX_BODY)
         runner = runner_of(app)
         stack.push_async_callback(runner.cleanup)
+        controller: Store | ArvadosClient
         if settings.standalone:
-            own = private_socket()
-            url = "http://{}:{}".format(*own.getsockname())
-            controller: ArvadosClient = BuiltinClient(url, credentials.root_token, settings, clock)
+            controller = await stack.enter_async_context(open_store(settings, clock))
         else:
             url = settings.services.controller.external_url
-            controller = ArvadosClient(url, credentials.root_token, settings, clock)
+            client = ArvadosClient(url, credentials.root_token, settings, clock)
+            controller = await stack.enter_async_context(client)
         dispatcher = Dispatcher(
             settings,
             controller,
@@ -88,17 +88,11 @@ async def open_service(settings: Settings) -> AsyncIterator[Service]:
             clock=clock,
             rng=SystemRandom(),
         )
-        if settings.standalone:
-            builtin = open_controller(
-                settings, credentials, clock, lambda: dispatcher.settings.secrets
-            )
-            app.add_routes(await stack.enter_async_context(builtin))
+        if isinstance(controller, Store):
+            app.add_routes(controller_routes(controller, credentials, lambda: dispatcher.settings))
         management = open_management(dispatcher, credentials.management_token)
         app.add_routes(await stack.enter_async_context(management))
-        await stack.enter_async_context(controller)
         await runner.setup()
-        if settings.standalone:
-            await web.SockSite(runner, own).start()
         yield Service(dispatcher, credentials, await listen(runner, settings))
 
 

@@ -25,21 +25,21 @@ PAGE = 1000
 @dataclass(slots=True)
 class Record:
     container: Container
-    standing: rules.Standing
+    lifecycle: rules.Lifecycle
     job: Job
     revision: int = 0
     output: dict[int, bytes] = field(default_factory=dict)  # by attempt
 
     @property
     def status(self) -> Status:
-        standing = self.standing
-        locked_by = IDENTITY if standing.state.held else None
+        lifecycle = self.lifecycle
+        locked_by = IDENTITY if lifecycle.state.held else None
         return Status(
             self.container.uuid,
-            standing.state,
-            standing.priority,
+            lifecycle.state,
+            lifecycle.priority,
             locked_by,
-            standing.lock_count,
+            lifecycle.lock_count,
             self.revision,
         )
 
@@ -65,17 +65,17 @@ class MemoryController:
         self, container: Container, priority: int = 500, retries: int = 0, job: Job | None = None
     ) -> None:
         job = job or Job(Attempt(container.uuid, 0), command=())
-        record = Record(container, rules.Standing(priority, retries), job)
+        record = Record(container, rules.Lifecycle(priority, retries), job)
         self.records[container.uuid] = record
         self._file(record)
 
-    def change(self, uuid: str, standing: rules.Standing) -> Status:
+    def change(self, uuid: str, lifecycle: rules.Lifecycle) -> Status:
         record = self.records[uuid]
-        if standing != record.standing:
+        if lifecycle != record.lifecycle:
             self._held.discard(uuid)
             if place := _place_in_queue(record):
                 del self._waiting[bisect_left(self._waiting, place)]
-            record.standing = standing
+            record.lifecycle = lifecycle
             self._file(record)
         return record.status
 
@@ -96,16 +96,16 @@ class MemoryController:
         return [self.records[uuid].container for uuid in uuids if uuid in self.records]
 
     async def lock(self, uuid: str) -> Status:
-        return self.change(uuid, rules.lock(self._standing(uuid)))
+        return self.change(uuid, rules.lock(self._lifecycle(uuid)))
 
     async def unlock(self, uuid: str) -> Status:
-        return self.change(uuid, rules.unlock(self._standing(uuid), self._limits))
+        return self.change(uuid, rules.unlock(self._lifecycle(uuid), self._limits))
 
     async def cancel(self, uuid: str) -> Status:
-        return self.change(uuid, rules.set_cancelled(self._standing(uuid)))
+        return self.change(uuid, rules.set_cancelled(self._lifecycle(uuid)))
 
     async def set_error(self, uuid: str, error: str) -> None:
-        self.change(uuid, rules.set_error(self._standing(uuid), error))
+        self.change(uuid, rules.set_error(self._lifecycle(uuid), error))
 
     async def changes(self, cursor: str) -> Changes:
         start = int(cursor or 0)
@@ -119,15 +119,15 @@ class MemoryController:
         return Changes([(it.status, it.container) for it in records], str(start + len(page)))
 
     async def job(self, uuid: str) -> Job:
-        standing = self._standing(uuid)
-        if standing.state is not State.LOCKED:
-            raise ControllerRefused(f"{uuid} is {standing.state}")
-        return replace(self.records[uuid].job, attempt=Attempt(uuid, standing.lock_count))
+        lifecycle = self._lifecycle(uuid)
+        if lifecycle.state is not State.LOCKED:
+            raise ControllerRefused(f"{uuid} is {lifecycle.state}")
+        return replace(self.records[uuid].job, attempt=Attempt(uuid, lifecycle.lock_count))
 
     async def report(self, progress: Progress) -> Receipt:
         uuid, number = progress.attempt
-        standing, outputs = self._standing(uuid), self.records[uuid].output
-        if standing.is_running_attempt(number):
+        lifecycle, outputs = self._lifecycle(uuid), self.records[uuid].output
+        if lifecycle.is_running_attempt(number):
             output = outputs.get(number, b"")
             if progress.offset > len(output):
                 return Receipt(self.records[uuid].status, len(output))
@@ -135,20 +135,20 @@ class MemoryController:
                 outputs[number] = output + progress.output[len(output) - progress.offset :]
             if progress.charge:
                 self.charges[progress.attempt] = progress.charge
-        status = self.change(uuid, rules.report(standing, progress, self._limits))
+        status = self.change(uuid, rules.report(lifecycle, progress, self._limits))
         return Receipt(status, len(outputs.get(number, b"")))
 
     async def record_usage(self, usage: Sequence[Usage]) -> None:
         self.usage.update((each.instance_id, each) for each in usage)
 
-    def _standing(self, uuid: str) -> rules.Standing:
+    def _lifecycle(self, uuid: str) -> rules.Lifecycle:
         if uuid not in self.records:
             raise ControllerRefused(f"no container {uuid}")
-        return self.records[uuid].standing
+        return self.records[uuid].lifecycle
 
     def _file(self, record: Record) -> None:
         uuid = record.container.uuid
-        if record.standing.state.held:
+        if record.lifecycle.state.held:
             self._held.add(uuid)
         if place := _place_in_queue(record):
             insort(self._waiting, place)
@@ -158,6 +158,6 @@ class MemoryController:
 
 
 def _place_in_queue(record: Record) -> tuple[int, str] | None:
-    standing = record.standing
-    waits = standing.state is State.QUEUED and standing.priority
-    return (-standing.priority, record.container.uuid) if waits else None
+    lifecycle = record.lifecycle
+    waits = lifecycle.state is State.QUEUED and lifecycle.priority
+    return (-lifecycle.priority, record.container.uuid) if waits else None

@@ -30,7 +30,7 @@ async def test_wait_fails_until_a_retry_has_succeeded(user, controller, by_batch
 
 async def test_a_cancelled_container_that_is_still_stopping_is_not_retried(user, controller):
     uuid = await controller.submit_one(priority=7)
-    await controller.client.lock(uuid)
+    await controller.store.lock(uuid)
     await user("cancel", uuid)
     result = await user("retry", uuid)
     assert result.stdout == "queued 0 containers again\n"

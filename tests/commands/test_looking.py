@@ -26,7 +26,7 @@ async def history(controller):
     await controller.run(
         uuids[2], 137, cause=Cause.OUT_OF_MEMORY, detail="over 256MiB", seconds=9.8
     )
-    await controller.client.record_usage([Usage("vm-1", "big", 3.6, 100, 10)])
+    await controller.store.record_usage([Usage("vm-1", "big", 3.6, 100, 10)])
     return uuids
 
 

@@ -89,7 +89,7 @@ async def test_logs_prints_all_there_is_so_far(user, controller):
     assert (await user("logs", uuid)).output == ""
     attempt, piece = await controller.start(uuid), bytes(range(256)) * 3000
     for n in range(4):
-        await controller.client.report(Progress(attempt, offset=n * len(piece), output=piece))
+        await controller.store.report(Progress(attempt, offset=n * len(piece), output=piece))
     assert (await user("logs", uuid)).stdout_bytes == piece * 4
 
 
@@ -134,7 +134,7 @@ async def test_run_wait_and_logs_ride_out_a_restart(user):
         assert b"lost the service" in await process.stderr.readline()
 
     async with user.serve() as controller:
-        await controller.client.report(Progress(attempt, offset=7, output=b"after\n"))
+        await controller.store.report(Progress(attempt, offset=7, output=b"after\n"))
         await controller.end(attempt)
         assert await run.stdout.read() == await follow.stdout.read() == b"after\n"
         assert [await process.wait() for process in (run, follow, wait)] == [0, 0, 0]

@@ -37,12 +37,12 @@ class MemoryQueue:
         return uuid
 
     async def cancel(self, uuid):
-        self.client.change(uuid, rules.cancel(self.client.records[uuid].standing))
+        self.client.change(uuid, rules.cancel(self.client.records[uuid].lifecycle))
 
 
 class RealQueue:
     def __init__(self, served):
-        self.client = served.client
+        self.client = served.store
         self.submit = served.submit_one
         self._served = served
 

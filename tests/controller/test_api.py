@@ -5,8 +5,7 @@ import json
 
 import pytest
 
-from dispatch.controller.app import MAX_BODY, open_controller
-from dispatch.model.clock import Clock
+from dispatch.controller.app import MAX_BODY, controller_routes
 from dispatch.model.controller import Progress
 from tests.support.controller import CREDENTIALS, MANAGEMENT, TRUE
 from tests.support.settings import make_settings
@@ -14,10 +13,9 @@ from tests.support.settings import make_settings
 LIST = "/arvados/v1/containers"
 
 
-async def test_every_route_needs_a_token_and_few_take_the_management_one(controller, tmp_path):
-    settings = make_settings(Dispatch={"StateDirectory": tmp_path / "other"})
-    async with open_controller(settings, CREDENTIALS, Clock()) as definitions:
-        routes = [(route.method, route.path) for route in definitions]
+async def test_every_route_needs_a_token_and_few_take_the_management_one(controller):
+    definitions = controller_routes(controller.store, CREDENTIALS, make_settings)
+    routes = [(route.method, route.path) for route in definitions]
     uuid, open_to_management = await controller.submit_one(), set()
     for method, path in routes:
         target = path.format(uuid=uuid)
@@ -49,7 +47,7 @@ async def test_filters_order_limit_and_offset(controller):
     a, b, c = await controller.submit(
         *(TRUE | {"priority": n, "name": f"n{n}", "batch": "'; --"} for n in (1, 3, 2))
     )
-    await controller.client.lock(b)
+    await controller.store.lock(b)
     await controller.run(c, exit_code=1)
 
     assert await controller.uuids(order="priority desc") == [b, c, a]
@@ -65,7 +63,11 @@ async def test_filters_order_limit_and_offset(controller):
 
 async def test_a_long_question_comes_as_a_post(controller):
     uuids = await controller.submit(*[TRUE] * 120)
-    assert [status.uuid for status in await controller.client.statuses(uuids)] == uuids
+    form = {"filters": json.dumps([["uuid", "in", uuids]]), "limit": "1000"}
+    _, reply = await controller.send(
+        "POST", LIST, headers={"X-Http-Method-Override": "GET"}, data=form
+    )
+    assert [record["uuid"] for record in reply["items"]] == uuids
     assert await controller.uuids() == uuids[:100]
 
 
@@ -73,8 +75,8 @@ async def test_pages_of_large_records_are_cut_by_size(controller):
     uuids = await controller.submit(*[{"command": ["echo", "x" * 900_000]}] * 7)
     assert await controller.uuids() == uuids[:5]
     assert await controller.uuids(["uuid", ">", uuids[4]]) == uuids[5:]
-    await controller.client.lock(uuids[0])
-    assert len((await controller.client.job(uuids[0])).command[1]) == 900_000
+    await controller.store.lock(uuids[0])
+    assert len((await controller.store.job(uuids[0])).command[1]) == 900_000
 
 
 @pytest.mark.parametrize(
@@ -100,7 +102,7 @@ async def test_a_bad_parameter_is_named(controller, name, value):
     assert (status, reply["errors"][0].split(":")[0]) == (400, name)
 
 
-@pytest.mark.parametrize("action", ["lock", "report", "usage", "cancel", "retry"])
+@pytest.mark.parametrize("action", ["cancel", "retry"])
 async def test_a_bad_body_is_refused(controller, action):
     for body in b"", b"{}", b"[[]]", b"\xff", b'{"uuids": [], "batch": ""}', b"[" * 5000:
         assert (await controller.send("POST", f"/dispatch/v1/{action}", data=body))[0] == 400
@@ -116,7 +118,7 @@ async def test_a_refused_report_does_not_spoil_those_sent_with_it(controller):
     attempt = await controller.start(await controller.submit_one())
     reports = Progress(attempt._replace(uuid="nobody")), Progress(attempt, offset=-1)
     unknown, negative, good = await asyncio.gather(
-        *map(controller.client.report, [*reports, Progress(attempt, output=b"ok")]),
+        *map(controller.store.report, [*reports, Progress(attempt, output=b"ok")]),
         return_exceptions=True,
     )
     assert "there is no container 'nobody'" in str(unknown)
@@ -157,5 +159,5 @@ async def test_a_long_poll_for_output_wakes_when_some_comes(controller):
     path = f"/dispatch/v1/containers/{attempt.uuid}/output"
     poll = asyncio.create_task(controller.get(path, wait=60))
     assert await controller.get(path, wait=0.05) == b""
-    await controller.client.report(Progress(attempt, output=b"news"))
+    await controller.store.report(Progress(attempt, output=b"news"))
     assert await poll == b"news"

@@ -12,7 +12,7 @@ DAY = 24 * 3600
 
 
 async def meter(controller, seconds, boot=10, price=PRICE, charges=(), vm="vm-1", kind="big"):
-    await controller.client.record_usage([Usage(vm, kind, price, seconds, boot, charges)])
+    await controller.store.record_usage([Usage(vm, kind, price, seconds, boot, charges)])
 
 
 def parts(cost):

@@ -1,4 +1,4 @@
-"""The controller as the dispatcher sees it, through BuiltinClient."""
+"""The controller as the dispatcher sees it, through Store."""
 
 import asyncio
 import json
@@ -41,7 +41,7 @@ async def test_all_that_was_submitted_reaches_the_dispatcher(controller):
         avoid_stopping=True,
     )
 
-    [(status, container)] = (await controller.client.changes("")).records
+    [(status, container)] = (await controller.store.changes("")).records
     assert status[:5] == (uuid, State.QUEUED, 7, None, 0)
     assert (container.name, container.batch, container.kind) == ("align-17", "monday", "align-")
     assert container.request == Request(
@@ -54,13 +54,13 @@ async def test_all_that_was_submitted_reaches_the_dispatcher(controller):
         preemptible=True,
         avoid_stopping=True,
     )
-    assert await controller.client.describe([uuid]) == [container]
+    assert await controller.store.describe([uuid]) == [container]
 
-    locked = await controller.client.lock(uuid)
-    assert locked[1:5] == (State.LOCKED, 7, await controller.client.identity(), 1)
+    locked = await controller.store.lock(uuid)
+    assert locked[1:5] == (State.LOCKED, 7, await controller.store.identity(), 1)
     assert locked.revision > status.revision
-    assert await controller.client.held("") == [locked]
-    assert await controller.client.job(uuid) == Job(
+    assert await controller.store.held("") == [locked]
+    assert await controller.store.job(uuid) == Job(
         Attempt(uuid, 1),
         ("sh", "-c", "echo '$HOME' \"é\"; \\"),
         {"K": "`V`\n"},
@@ -73,14 +73,14 @@ async def test_all_that_was_submitted_reaches_the_dispatcher(controller):
 
 async def test_waiting_containers_come_by_priority_and_then_age(controller):
     low, high, later = await controller.submit(*(TRUE | {"priority": p} for p in (1, 9, 9)))
-    page = await controller.client.waiting(None)
+    page = await controller.store.waiting(None)
     assert [status.uuid for status in page] == [high, later, low]
-    assert await controller.client.waiting(page[1]) == [page[2]]
+    assert await controller.store.waiting(page[1]) == [page[2]]
 
 
 async def test_of_many_locks_at_once_one_wins(controller):
     uuid = await controller.submit_one()
-    locks = [controller.client.lock(uuid) for _ in range(10)]
+    locks = [controller.store.lock(uuid) for _ in range(10)]
     outcomes = await asyncio.gather(*locks, return_exceptions=True)
     assert sum(isinstance(outcome, ControllerRefused) for outcome in outcomes) == 9
     assert (await controller.record(uuid))["lock_count"] == 1
@@ -88,23 +88,23 @@ async def test_of_many_locks_at_once_one_wins(controller):
 
 async def test_a_job_is_given_only_under_a_lock(controller):
     with pytest.raises(ControllerRefused, match="Queued, not Locked"):
-        await controller.client.job(await controller.submit_one())
+        await controller.store.job(await controller.submit_one())
 
 
 async def test_the_last_allowed_unlock_cancels(tmp_path):
     async with serve_controller(tmp_path, Containers={"MaxDispatchAttempts": 2}) as controller:
         uuid, states = await controller.submit_one(), []
         for _ in range(2):
-            await controller.client.lock(uuid)
-            states.append((await controller.client.unlock(uuid)).state)
+            await controller.store.lock(uuid)
+            states.append((await controller.store.unlock(uuid)).state)
     assert states == [State.QUEUED, State.CANCELLED]
 
 
 async def test_one_cancelled_with_an_error_ends_as_unsatisfiable(controller):
     uuid = await controller.submit_one()
-    await controller.client.lock(uuid)
-    await controller.client.set_error(uuid, "no type has 999 vCPUs")
-    assert (await controller.client.cancel(uuid)).state is State.CANCELLED
+    await controller.store.lock(uuid)
+    await controller.store.set_error(uuid, "no type has 999 vCPUs")
+    assert (await controller.store.cancel(uuid)).state is State.CANCELLED
 
     record = await controller.record(uuid)
     assert record["runtime_status"] == {"error": "no type has 999 vCPUs"}
@@ -122,36 +122,36 @@ async def test_a_late_cancel_cannot_undo_a_result(controller):
 async def test_changes_begin_with_what_is_not_final_in_pages_of_1000(controller):
     done, *queued = await controller.submit(*[TRUE] * 1502)
     await controller.run(done)
-    pages, _ = await catch_up(controller.client)
+    pages, _ = await catch_up(controller.store)
     assert pages == [queued[:1000], queued[1000:]]
 
 
 async def test_an_ending_while_the_reader_catches_up_is_not_missed(controller):
     uuid = await controller.submit_one()
-    cursor = (await controller.client.changes("")).cursor
+    cursor = (await controller.store.changes("")).cursor
     await controller.run(uuid)
-    [(status, _)] = (await controller.client.changes(cursor)).records
+    [(status, _)] = (await controller.store.changes(cursor)).records
     assert status.state is State.COMPLETE
 
 
 async def test_long_polls_wake_on_a_change_and_hold_up_no_other_request(controller):
-    _, cursor = await catch_up(controller.client)
-    polls = [asyncio.create_task(controller.client.changes(cursor)) for _ in range(70)]
-    await controller.client.identity()
+    _, cursor = await catch_up(controller.store)
+    polls = [asyncio.create_task(controller.store.changes(cursor)) for _ in range(70)]
+    await controller.store.identity()
     uuid = await controller.submit_one()
     assert {page.records[0][0].uuid for page in await asyncio.gather(*polls)} == {uuid}
 
 
 async def test_a_long_poll_with_no_news_ends_empty(tmp_path):
     async with serve_controller(tmp_path, Containers={"CloudVMs": {"PollInterval": "10ms"}}) as c:
-        _, cursor = await catch_up(c.client)
-        assert await c.client.changes(cursor) == ([], cursor)
+        _, cursor = await catch_up(c.store)
+        assert await c.store.changes(cursor) == ([], cursor)
 
 
 async def test_output_sent_twice_or_overlapping_is_kept_once(controller):
     attempt = await controller.start(uuid := await controller.submit_one())
     for offset, data, size in (0, b"\xff\x00ab", 4), (0, b"\xff\x00ab", 4), (2, b"abcd", 6):
-        receipt = await controller.client.report(Progress(attempt, offset=offset, output=data))
+        receipt = await controller.store.report(Progress(attempt, offset=offset, output=data))
         assert receipt.output_size == size
     path = f"/dispatch/v1/containers/{uuid}/output"
     assert await controller.get(path) == b"\xff\x00abcd"
@@ -161,7 +161,7 @@ async def test_output_sent_twice_or_overlapping_is_kept_once(controller):
 async def test_an_ending_waits_for_output_that_is_missing(controller):
     attempt = await controller.start(await controller.submit_one(), b"ab")
     late = Progress(attempt, offset=5, output=b"z", ending=Ending(Cause.EXIT, 0))
-    status, size = await controller.client.report(late)
+    status, size = await controller.store.report(late)
     assert (status.state, size) == (State.RUNNING, 2)
 
 
@@ -171,7 +171,7 @@ async def test_each_attempt_keeps_its_output_instance_cause_and_charge(controlle
     lost = await controller.end(first, None, Cause.VM_LOST, "bad \udcff name", seconds=10)
     second = await controller.start(uuid, b"second")
     stale = Progress(first, offset=3, output=b"!", ending=Ending(Cause.EXIT, 0))
-    assert (await controller.client.report(stale)).status.state is State.RUNNING
+    assert (await controller.store.report(stale)).status.state is State.RUNNING
     await controller.end(second, 3, seconds=20, vm="vm-2")
 
     record = await controller.record(uuid)

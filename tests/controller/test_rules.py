@@ -3,22 +3,22 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dispatch.controller import rules
-from dispatch.controller.rules import Limits, Standing
+from dispatch.controller.rules import Lifecycle, Limits
 from dispatch.model.container import Attempt, Cause, Ending, State
 from dispatch.model.controller import ControllerRefused, Progress
 
 LIMITS = Limits(max_dispatch_attempts=4, max_retry_attempts=2)
 
 
-def end(standing, cause, exit_code=None):
-    progress = Progress(Attempt("c", standing.lock_count), ending=Ending(cause, exit_code))
-    return rules.report(standing, progress, LIMITS)
+def end(lifecycle, cause, exit_code=None):
+    progress = Progress(Attempt("c", lifecycle.lock_count), ending=Ending(cause, exit_code))
+    return rules.report(lifecycle, progress, LIMITS)
 
 
-def until_final(standing, cause, exit_code=None):
-    while not standing.state.final:
-        standing = end(rules.lock(standing), cause, exit_code)
-    return standing
+def until_final(lifecycle, cause, exit_code=None):
+    while not lifecycle.state.final:
+        lifecycle = end(rules.lock(lifecycle), cause, exit_code)
+    return lifecycle
 
 
 @pytest.mark.parametrize(
@@ -37,30 +37,30 @@ def until_final(standing, cause, exit_code=None):
     ],
 )
 def test_what_each_ending_leads_to_with_one_retry(cause, exit_code, state, attempts):
-    final = until_final(Standing(500, retries=1), cause, exit_code)
+    final = until_final(Lifecycle(500, retries=1), cause, exit_code)
     assert (final.state, final.lock_count, final.ending.cause) == (state, attempts, cause)
     assert final.exit_code == (exit_code if state is State.COMPLETE else None)
 
 
 def test_a_lost_vm_uses_up_none_of_the_owners_retries():
-    requeued = end(rules.lock(Standing(500, retries=1)), Cause.VM_LOST)
+    requeued = end(rules.lock(Lifecycle(500, retries=1)), Cause.VM_LOST)
     assert until_final(requeued, Cause.EXIT, 1).lock_count == 3
 
 
 def test_cancelling_is_at_once_if_queued_and_waits_if_held():
-    assert rules.cancel(Standing(500)).state is State.CANCELLED
-    held = rules.cancel(rules.lock(Standing(500)))
+    assert rules.cancel(Lifecycle(500)).state is State.CANCELLED
+    held = rules.cancel(rules.lock(Lifecycle(500)))
     assert (held.state, held.priority) == (State.LOCKED, 0)
     assert rules.unlock(held, LIMITS).ending.cause is Cause.CANCELLED
 
 
 @pytest.mark.parametrize("cause", Cause)
 def test_a_cancelled_container_is_never_queued_again(cause):
-    assert end(rules.cancel(rules.lock(Standing(500, retries=5))), cause, 1).state.final
+    assert end(rules.cancel(rules.lock(Lifecycle(500, retries=5))), cause, 1).state.final
 
 
 def test_retry_restores_the_priority_and_every_allowance_but_not_the_lock_count():
-    cancelled = rules.cancel(end(rules.lock(Standing(7, retries=1)), Cause.EXIT, 1))
+    cancelled = rules.cancel(end(rules.lock(Lifecycle(7, retries=1)), Cause.EXIT, 1))
     again = rules.retry(cancelled)
     assert (again.state, again.priority) == (State.QUEUED, 7)
     assert until_final(again, Cause.EXIT, 1).lock_count == 3
@@ -73,16 +73,16 @@ STEPS = st.sampled_from(
         rules.cancel,
         rules.retry,
         rules.set_cancelled,
-        lambda standing: rules.unlock(standing, LIMITS),
-        lambda standing: end(standing, Cause.EXIT, 0),
-        *(lambda standing, cause=cause: end(standing, cause, 1) for cause in Cause),
+        lambda lifecycle: rules.unlock(lifecycle, LIMITS),
+        lambda lifecycle: end(lifecycle, Cause.EXIT, 0),
+        *(lambda lifecycle, cause=cause: end(lifecycle, cause, 1) for cause in Cause),
     ]
 )
 
 
 @given(st.lists(STEPS, max_size=30))
 def test_no_order_of_events_undoes_a_result_or_strands_a_container(steps):
-    before = Standing(500, retries=1)
+    before = Lifecycle(500, retries=1)
     for step in steps:
         try:
             after = step(before)

@@ -13,8 +13,8 @@ from subprocess import PIPE
 import aiohttp
 import pytest
 
-from dispatch.controller.app import DATABASE, StorageError
-from dispatch.controller.database import open_database
+from dispatch.controller.database import StorageError, open_database
+from dispatch.controller.store import DATABASE
 from dispatch.model.clock import Clock
 from tests.support.controller import TRUE, Served, serve_controller
 from tests.support.waiting import eventually
@@ -143,9 +143,9 @@ async def test_a_database_of_version_1_opens_whole_and_goes_on(tmp_path):
         cost = await controller.cost()
         assert (cost["total"], cost["boot"], cost["idle"]) == (0.2, 0.02, 0.105)
         assert cost["by_batch"] == {"sample": 0.055, "pruned": 0.02}
-        assert [status.uuid for status in await controller.client.held("")] == [running]
+        assert [status.uuid for status in await controller.store.held("")] == [running]
 
-        await controller.client.lock(queued)
-        job = await controller.client.job(queued)
+        await controller.store.lock(queued)
+        job = await controller.store.job(queued)
         assert (job.environment, job.mounts, job.time_limit) == ({"K": "V"}, (("/a", "/b"),), 60)
         assert await controller.submit_one() > queued

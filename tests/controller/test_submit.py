@@ -10,6 +10,7 @@ from pydantic_core import to_json
 from dispatch.controller import submissions
 from dispatch.controller.spec import Site, Spec
 from tests.support.controller import TRUE, serve_controller
+from tests.support.settings import make_settings
 
 SUBMIT = "/dispatch/v1/submit"
 
@@ -97,10 +98,10 @@ async def test_an_image_is_needed_where_the_engine_needs_one(tmp_path):
 
 
 async def test_a_secret_added_while_it_runs_may_be_asked_for(tmp_path):
-    names = set()
-    async with serve_controller(tmp_path, secret_names=lambda: names) as controller:
+    settings = make_settings()
+    async with serve_controller(tmp_path, reloaded=lambda: settings) as controller:
         assert (await controller.try_submit(TRUE | {"secret": "NEW"}))[0] == 400
-        names.add("NEW")
+        settings = make_settings(Dispatch={"Secrets": {"NEW": "hush"}})
         assert (await controller.try_submit(TRUE | {"secret": "NEW"}))[0] == 200
 
 

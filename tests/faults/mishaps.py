@@ -69,7 +69,7 @@ def held(sim):
 
 def failed(sim):
     records = sim.queue.records.items() if sim.scenario.standalone else ()
-    return [uuid for uuid, record in records if record.standing.failed]
+    return [uuid for uuid, record in records if record.lifecycle.failed]
 
 
 def daemons(sim):

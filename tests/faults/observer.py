@@ -109,18 +109,18 @@ class Observer:
             # crunch-run gives up by itself if its container is no longer Locked.
             is_harmless = task.ending or (task.started_at is None and not standalone)
             self._check(is_harmless, 1, f"{uuid} became {after} while it ran on {machine.vm.id}")
-            if standalone and task.launch.attempt.number == record.standing.lock_count:
+            if standalone and task.launch.attempt.number == record.lifecycle.lock_count:
                 self._check_result(machine, task, record)
         if after is State.CANCELLED and uuid not in self.withdrawn:
             if standalone:
-                has_cause = record.standing.ending.cause in (Cause.VM_LOST, Cause.START_FAILED)
+                has_cause = record.lifecycle.ending.cause in (Cause.VM_LOST, Cause.START_FAILED)
             else:
                 has_cause = before is State.RUNNING or record.error == "MaxDispatchAttempts"
             self._check(has_cause, 9, f"{uuid} was cancelled, though it could run")
 
     def _check_result(self, machine, task, record):
         if task.ending and not self._is_lost(machine):
-            kept = record.standing.ending, record.output.get(task.launch.attempt.number, b"")
+            kept = record.lifecycle.ending, record.output.get(task.launch.attempt.number, b"")
             is_whole = (kept[0].cause, kept[0].exit_code, kept[1]) == (
                 task.ending.cause,
                 task.ending.exit_code,
@@ -166,7 +166,7 @@ class Observer:
     def _is_awaited(self, task):
         uuid, number = task.launch.attempt
         standalone = self._sim.scenario.standalone
-        return standalone and self._sim.queue.records[uuid].standing.is_running_attempt(number)
+        return standalone and self._sim.queue.records[uuid].lifecycle.is_running_attempt(number)
 
     def _will_not_die(self, task):
         if self._sim.scenario.standalone:

@@ -23,9 +23,9 @@ class Builtin(MemoryController):
         self.submit(work.container, work.priority, work.retries, job)
         self.unfinished[uuid] = self.records[uuid]
 
-    def change(self, uuid, standing):
-        before = self.records[uuid].standing.state
-        status = super().change(uuid, standing)
+    def change(self, uuid, lifecycle):
+        before = self.records[uuid].lifecycle.state
+        status = super().change(uuid, lifecycle)
         if status.state.final:
             self.unfinished.pop(uuid, None)
         else:
@@ -35,12 +35,12 @@ class Builtin(MemoryController):
         return status
 
     def set_priority(self, uuid, priority):
-        standing = self.records[uuid].standing
-        changed = standing._replace(submitted_priority=priority)
-        self.change(uuid, changed if priority else rules.cancel(standing))
+        lifecycle = self.records[uuid].lifecycle
+        changed = lifecycle._replace(submitted_priority=priority)
+        self.change(uuid, changed if priority else rules.cancel(lifecycle))
 
     def retry(self, uuid):
-        self.change(uuid, rules.retry(self.records[uuid].standing))
+        self.change(uuid, rules.retry(self.records[uuid].lifecycle))
 
 
 @dataclass

@@ -171,7 +171,7 @@ async def test_a_listings_lag_counts_from_its_answer_since_it_may_have_been_made
     world.start()
 
     await world.wait(300)
-    assert (world.state("a"), world.standing("a").lock_count) == (State.RUNNING, 1)
+    assert (world.state("a"), world.lifecycle("a").lock_count) == (State.RUNNING, 1)
 
 
 @story

@@ -23,7 +23,7 @@ SHARED = {"Dispatch": {"Secrets": {"WORD": SECRET}}}
 SHOWN = (
     *("/metrics", "/metrics.json", "/_health/ping", "/dashboard/overview"),
     *("/arvados/v1/dispatch/containers", "/arvados/v1/dispatch/instances"),
-    *("/arvados/v1/containers", "/dispatch/v1/changes", "/dispatch/v1/cost"),
+    *("/arvados/v1/containers", "/dispatch/v1/batches", "/dispatch/v1/cost"),
 )
 
 

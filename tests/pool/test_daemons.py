@@ -60,7 +60,7 @@ async def test_a_daemon_s_room_is_set_aside():
     await world.running("a", "b")
 
     assert len(world.bought) == 2
-    assert "only 1.5 vCPUs beside its daemons" in world.standing("whole").ending.detail
+    assert "only 1.5 vCPUs beside its daemons" in world.lifecycle("whole").ending.detail
 
 
 @story

@@ -135,7 +135,7 @@ async def test_a_stopped_vm_is_deleted_and_its_container_runs_again():
     machine.lose_processes("preempted")
     await world.drained()
 
-    assert (world.standing("a").losses, world.standing("a").exit_code) == (1, 0)
+    assert (world.lifecycle("a").losses, world.lifecycle("a").exit_code) == (1, 0)
 
 
 @story

@@ -23,7 +23,7 @@ async def test_a_container_runs_once_and_its_vm_goes():
 
     ((machine, task),) = world.starts
     assert (machine.type.name, task.started_at, machine.destroyed_at) == ("small", 60, 150)
-    assert world.standing("a").exit_code == 0
+    assert world.lifecycle("a").exit_code == 0
     assert world.controller.records["a"].output == {1: b"x" * 200_000}
     usage = world.controller.usage[machine.vm.id]
     assert (usage.seconds, usage.boot_seconds) == (150, 60)
@@ -51,7 +51,7 @@ async def test_whoever_is_first_in_line_when_the_vm_is_ready_gets_it():
 
     await world.running("urgent")
 
-    assert world.standing("early").lock_count == 0
+    assert world.lifecycle("early").lock_count == 0
     assert world.why("early") == "no instance has room, and the pool is at MaxInstances (1)"
 
 
@@ -145,7 +145,7 @@ async def test_a_lost_vm_s_container_runs_again():
     world.cloud.terminate(world.machine_of("a").vm.id)
     await world.drained()
 
-    assert (len(world.starts), world.standing("a").exit_code) == (2, 0)
+    assert (len(world.starts), world.lifecycle("a").exit_code) == (2, 0)
 
 
 @story
@@ -159,7 +159,7 @@ async def test_a_vm_lost_while_the_dispatcher_was_down():
     world.start()
     await world.drained()
 
-    assert (len(world.starts), world.standing("a").losses) == (2, 1)
+    assert (len(world.starts), world.lifecycle("a").losses) == (2, 1)
 
 
 @story
@@ -172,7 +172,7 @@ async def test_a_vm_that_fails_every_start_drains_and_its_containers_run_elsewhe
 
     await world.drained()
 
-    assert [world.standing(name).exit_code for name in "ab"] == [0, 0]
+    assert [world.lifecycle(name).exit_code for name in "ab"] == [0, 0]
     assert world.bought[0].destroyed_at < 70
 
 
@@ -185,7 +185,7 @@ async def test_a_bad_image_drains_no_vm_and_buys_no_second():
 
     await world.drained()
 
-    assert (len(world.bought), world.standing("good").exit_code) == (1, 0)
+    assert (len(world.bought), world.lifecycle("good").exit_code) == (1, 0)
 
 
 @story
@@ -220,7 +220,7 @@ async def test_a_start_that_was_lost_is_sent_again_as_the_same_attempt(monkeypat
 
     await world.drained()
 
-    assert (len(world.starts), world.standing("a").lock_count) == (1, 1)
+    assert (len(world.starts), world.lifecycle("a").lock_count) == (1, 1)
 
 
 @story
@@ -237,7 +237,7 @@ async def test_a_lock_whose_reply_is_lost_is_read_and_not_sent_again():
 
     await world.drained()
 
-    assert (world.standing("a").exit_code, world.standing("a").lock_count) == (0, 1)
+    assert (world.lifecycle("a").exit_code, world.lifecycle("a").lock_count) == (0, 1)
 
 
 @story
@@ -314,7 +314,7 @@ async def test_a_result_says_so_if_its_vm_was_lost_before_its_output_was_read():
     await world.drained()
 
     assert len(world.starts_of("a")) == 1
-    assert world.standing("a").ending == Ending(Cause.EXIT, 0, OUTPUT_LOST)
+    assert world.lifecycle("a").ending == Ending(Cause.EXIT, 0, OUTPUT_LOST)
 
 
 @story

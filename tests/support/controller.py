@@ -1,4 +1,4 @@
-"""The built-in controller on a real socket, with the dispatcher's client and a user's."""
+"""The built-in controller with its routes on a real socket, and a user's client."""
 
 import json
 from contextlib import asynccontextmanager
@@ -8,9 +8,9 @@ from datetime import timedelta
 import aiohttp
 from aiohttp import web
 
-from dispatch.backends.native.builtin_client import BuiltinClient
 from dispatch.config.credentials import Credentials
-from dispatch.controller.app import MAX_BODY, open_controller
+from dispatch.controller.app import MAX_BODY, controller_routes
+from dispatch.controller.store import Store, open_store
 from dispatch.model.clock import Clock
 from dispatch.model.container import Cause, Ending
 from dispatch.model.controller import Charge, Progress
@@ -37,7 +37,7 @@ class MovableClock(Clock):
 @dataclass
 class Served:
     url: str
-    client: BuiltinClient
+    store: Store
     session: aiohttp.ClientSession
 
     async def send(self, method, path, token=ROOT, headers=(), **options):
@@ -82,36 +82,34 @@ class Served:
 
     async def start(self, uuid, output=b""):
         """Locks it and reports it running. Returns the attempt."""
-        await self.client.lock(uuid)
-        attempt = (await self.client.job(uuid)).attempt
-        await self.client.report(Progress(attempt, started=True, output=output))
+        await self.store.lock(uuid)
+        attempt = (await self.store.job(uuid)).attempt
+        await self.store.report(Progress(attempt, started=True, output=output))
         return attempt
 
     async def end(self, attempt, exit_code=0, cause=Cause.EXIT, detail="", seconds=1, vm="vm-1"):
         """The attempt is charged a tenth of a cent a second."""
         charge, ending = Charge(attempt, vm, 3.6, seconds), Ending(cause, exit_code, detail)
-        return (await self.client.report(Progress(attempt, charge, ending=ending))).status
+        return (await self.store.report(Progress(attempt, charge, ending=ending))).status
 
     async def run(self, uuid, exit_code=0, output=b"", **ending):
         return await self.end(await self.start(uuid, output), exit_code, **ending)
 
 
 @asynccontextmanager
-async def serve_controller(directory, clock=None, port=0, routes=(), secret_names=None, **sections):
+async def serve_controller(directory, clock=None, port=0, routes=(), reloaded=None, **sections):
     sections["Dispatch"] = {"StateDirectory": directory, **sections.get("Dispatch", {})}
     settings, clock = make_settings(**sections), clock or Clock()
-    async with open_controller(settings, CREDENTIALS, clock, secret_names) as controller_routes:
+    async with open_store(settings, clock) as store:
         app = web.Application(client_max_size=MAX_BODY)
-        app.add_routes([*controller_routes, *routes])
+        app.add_routes(controller_routes(store, CREDENTIALS, reloaded or (lambda: settings)))
+        app.add_routes(routes)
         runner = web.AppRunner(app, access_log=None, shutdown_timeout=0.05)
         await runner.setup()
         try:
             await web.TCPSite(runner, "127.0.0.1", port).start()
             url = f"http://127.0.0.1:{runner.addresses[0][1]}"
-            async with (
-                BuiltinClient(url, ROOT, settings, clock) as client,
-                aiohttp.ClientSession(url) as session,
-            ):
-                yield Served(url, client, session)
+            async with aiohttp.ClientSession(url) as session:
+                yield Served(url, store, session)
         finally:
             await runner.cleanup()

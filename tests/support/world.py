@@ -112,13 +112,13 @@ class World:
         self.controller.submit(Container(uuid, request), priority)
 
     def cancel(self, uuid):
-        self.controller.change(uuid, rules.cancel(self.standing(uuid)))
+        self.controller.change(uuid, rules.cancel(self.lifecycle(uuid)))
 
-    def standing(self, uuid):
-        return self.controller.records[uuid].standing
+    def lifecycle(self, uuid):
+        return self.controller.records[uuid].lifecycle
 
     def state(self, uuid):
-        return self.standing(uuid).state
+        return self.lifecycle(uuid).state
 
     def why(self, uuid):
         return self.dispatcher.scheduler.explain(uuid)
@@ -148,5 +148,5 @@ class World:
     async def drained(self, within=3600):
         """Until every container is final and every VM gone."""
         records = self.controller.records.values()
-        await self.until(lambda: all(it.standing.state.final for it in records), within)
+        await self.until(lambda: all(it.lifecycle.state.final for it in records), within)
         await self.until(lambda: not self.cloud.machines and not self.pool.instances, within)

@@ -1,28 +1,29 @@
-"""Waking the long polls that a commit concerns."""
+"""Wakes the long polls that wait for a container, or for any container, to change."""
 
 import asyncio
 from collections import defaultdict
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
 from typing import TypeVar
 
 T = TypeVar("T")
-ANY_CHANGE = ""  # the topic of every new revision; any other is a container's UUID
+ANY_CHANGE = ""  # the topic of every new revision; any other topic is a container's UUID
 
 
-class News:
+class ChangeNotifier:
     def __init__(self) -> None:
         self._listeners: defaultdict[str, set[asyncio.Event]] = defaultdict(set)
-        self._over = False
+        self._closed = False
 
-    def announce(self, touched: set[str], revised: bool) -> None:
-        for topic in (*touched, ANY_CHANGE) if revised else touched:
+    def notify(self, topics: Iterable[str]) -> None:
+        for topic in topics:
             for listener in self._listeners.get(topic, ()):
                 listener.set()
 
     def close(self) -> None:
-        self._over = True
-        self.announce(set(self._listeners), revised=False)
+        """Ends every long poll, now and from now on."""
+        self._closed = True
+        self.notify(self._listeners)
 
     async def poll(
         self,
@@ -31,16 +32,16 @@ class News:
         read: Callable[[], Awaitable[T]],
         enough: Callable[[T], bool],
     ) -> T:
-        """Reads again on each news of `topic`, until the answer is enough or the time is up."""
+        """Reads again at each change of `topic`, until the answer is enough or the time is up."""
         deadline = asyncio.get_running_loop().time() + seconds
         listener = asyncio.Event()
         self._listeners[topic].add(listener)
         try:
-            while not enough(answer := await read()) and not self._over:
+            while not enough(answer := await read()) and not self._closed:
                 with suppress(TimeoutError):
                     async with asyncio.timeout_at(deadline):
                         await listener.wait()
-                if self._over or not listener.is_set():
+                if self._closed or not listener.is_set():
                     break
                 listener.clear()
             return answer
