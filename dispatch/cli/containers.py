@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 TABLE_FIELDS = ("name", "batch", "command", "state", "ending", "attempts", "cost")
 WORKLOAD_FIELDS = (
-    *("name", "container_image", "command", "runtime_constraints", "mounts", "attempts"),
+    *("kind", "runtime_constraints", "mounts", "attempts"),
     *("submitted_priority", "submitted_uptime"),
 )
 WORKLOAD_COLUMNS = (
@@ -137,8 +137,6 @@ def _print_items(records: Iterable[Record]) -> None:
 
 
 def _print_workload(records: Iterable[Record]) -> None:
-    from dispatch.model.container import kind_of
-
     writer = csv.writer(click.open_file("-", "w", encoding="utf-8"), lineterminator="\n")
     writer.writerow(WORKLOAD_COLUMNS)
     start = None
@@ -147,7 +145,7 @@ def _print_workload(records: Iterable[Record]) -> None:
         if not runs:
             continue
         start = record["submitted_uptime"] if start is None else start
-        kind = plain(kind_of(record["name"], record["container_image"], record["command"]))
+        kind = plain(record["kind"])
         writer.writerow(
             [
                 round(record["submitted_uptime"] - start),

@@ -9,7 +9,7 @@ import click
 from dispatch.cli.client import Client, controller_client
 from dispatch.cli.display import note
 from dispatch.cli.options import with_settings
-from dispatch.cli.records import path_of, why_it_ended
+from dispatch.cli.records import Record, is_wait, path_of, why_it_ended
 
 if TYPE_CHECKING:
     from dispatch.config.settings import Settings
@@ -42,12 +42,25 @@ def relay(
         offset += len(reply.body)
         then = reply.headers["X-Dispatch-Then"]
         if then == "next":
-            ending = client.get(path_of(uuid), select=["attempts"])["attempts"][attempt - 1][
-                "ending"
-            ]
-            note(f"attempt {attempt} ended ({why_it_ended(ending)}); attempt {attempt + 1} follows")
-            attempt, offset = attempt + 1, 0
+            attempts = client.get(path_of(uuid), select=["attempts"])["attempts"]
+            attempt, offset = _announce_next(attempts, attempt), 0
         elif then != "more" or not (follow or reply.body):
             return
         elif not reply.body:
             when_quiet()
+
+
+def _announce_next(attempts: list[Record], ended: int) -> int:
+    """Returns the number of the next attempt to read. A run of waits is announced only once."""
+    numbered = {attempt["number"]: attempt for attempt in attempts}
+    why, following = why_it_ended(numbered[ended]["ending"]), ended + 1
+    if not is_wait(numbered[ended]):
+        note(f"attempt {ended} ended ({why}); attempt {following} follows")
+        return following
+    if ended == 1 or not is_wait(numbered[ended - 1]):
+        note(f"attempt {ended} ended ({why}); it is tried again until it can start")
+    while following + 1 in numbered:
+        if numbered[following]["output_size"] or not is_wait(numbered[following]):
+            break
+        following += 1
+    return following

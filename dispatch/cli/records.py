@@ -22,6 +22,7 @@ _CAUSES = {
     "time_limit": "time limit reached",
     "bad_image": "bad image",
     "start_failed": "could not start",
+    "service_unavailable": "a service was unavailable",
     "vm_lost": "VM lost",
 }
 
@@ -68,6 +69,11 @@ def scheduling(settings: "Settings", uuid: str) -> Record:
     except (ServiceError, ConfigError):  # whoever submits may lack the management token
         return {}
     return {name: entry[name] for name in ("phase", "scheduling_status") if name in entry}
+
+
+def is_wait(attempt: Record) -> bool:
+    """Whether it only found a service unavailable. An outage may leave hundreds of these."""
+    return bool(attempt["ending"] and attempt["ending"]["cause"] == "service_unavailable")
 
 
 def why_it_ended(ending: Record) -> str:

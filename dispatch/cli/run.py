@@ -4,6 +4,7 @@ import json
 import re
 import signal
 import time
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import click
@@ -14,6 +15,7 @@ from dispatch.cli.logs import relay
 from dispatch.cli.options import with_settings
 from dispatch.cli.records import path_of, scheduling, why_it_ended
 from dispatch.cli.submit import new_key, send
+from dispatch.controller.spec import OPTIONS
 
 if TYPE_CHECKING:
     from dispatch.config.settings import Settings
@@ -21,33 +23,22 @@ if TYPE_CHECKING:
 SECONDS_BETWEEN_REASONS = 20
 
 
-def _variables(_: click.Context, __: click.Parameter, pairs: tuple[str, ...]) -> dict[str, str]:
-    if not all("=" in pair for pair in pairs):
-        raise click.BadParameter("expected NAME=VALUE")
-    return dict(pair.split("=", 1) for pair in pairs)
+def _spec_options(command: Callable[..., None]) -> Callable[..., None]:
+    """The service checks their values, as it does those of a submitted file."""
+    for option in reversed(OPTIONS):
+        command = click.option(
+            f"--{option.written.replace('_', '-')}",
+            is_flag=isinstance(option.default, bool),
+            multiple=isinstance(option.default, tuple | dict),
+            metavar=option.metavar,
+            help=option.help,
+        )(command)
+    return command
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
-@click.argument("command", nargs=-1, required=True)
-@click.option("--image", metavar="IMAGE", help="Needed with docker and podman.")
-@click.option("--name", metavar="NAME", help="Without its digits, it names the kind of work.")
-@click.option("--batch", metavar="NAME", help="A group to wait for, cancel, retry and cost.")
-@click.option("--vcpus", metavar="N", help="May be a fraction.  [default: 1]")
-@click.option("--ram", metavar="SIZE", help="Such as 4GiB.  [default: 256MiB]")
-@click.option("--scratch", metavar="SIZE", help="Disk space.")
-@click.option("--gpus", metavar="N", help="Whole devices: any CUDA ones, unless narrowed.")
-@click.option("--vram", metavar="SIZE", help="The least that each GPU must have.")
-@click.option("--gpu-stack", type=click.Choice(["cuda", "rocm"]))
-@click.option("--port", metavar="P[/udp]", multiple=True, help="A port of the host to hold.")
-@click.option("--env", metavar="K=V", multiple=True, callback=_variables, help="A variable.")
-@click.option("--secret", metavar="NAME", multiple=True, help="A variable from Dispatch.Secrets.")
-@click.option("--mount", metavar="HOST:PATH", multiple=True, help="A path of the VM to mount.")
-@click.option("--priority", metavar="N", help="Higher runs first.  [default: 500]")
-@click.option("--preemptible", is_flag=True, help="Run on a spot VM.")
-@click.option("--retries", metavar="N", help="Run it again this often if it exits non-zero.")
-@click.option("--time-limit", metavar="D", help="Stop it after this long, such as 1h30m.")
-@click.option("--stop-timeout", metavar="D", help="The time between TERM and KILL.")
-@click.option("--avoid-stopping", is_flag=True, help="Start beside no container that is stopping.")
+@click.argument("command", nargs=-1)
+@_spec_options
 @click.option("--detach", is_flag=True, help="Print its UUID, and do not wait.")
 @with_settings
 def run(settings: "Settings", detach: bool, **spec: Any) -> None:
@@ -58,6 +49,8 @@ def run(settings: "Settings", detach: bool, **spec: Any) -> None:
     \b
     dispatch run --vcpus 2 --ram 4GiB -- sh -c 'echo hello'
     """
+    if not (spec["command"] or spec["use_entrypoint"]):
+        raise click.UsageError("COMMAND is needed, unless --use-entrypoint is given")
     client = controller_client(settings, patient=True)
     line, key, uuid = _encoded(spec), new_key(), None
     try:
@@ -112,12 +105,12 @@ def _cancel(client: Client, uuid: str | None, line: bytes, key: str) -> NoReturn
 
 
 class Reasons:
-    """Says why a container is not running yet, when that has changed."""
+    """Says why a container is not running yet, and never gives the same reason twice."""
 
     def __init__(self, settings: "Settings", uuid: str) -> None:
         self._settings = settings
         self._uuid = uuid
-        self._told = ""
+        self._told: set[str] = set()
         self._quiet_until = 0.0
 
     def tell(self) -> None:
@@ -126,6 +119,6 @@ class Reasons:
         self._quiet_until = time.monotonic() + SECONDS_BETWEEN_REASONS
         entry = scheduling(self._settings, self._uuid)
         reason = entry.get("scheduling_status")
-        if reason and reason != self._told and entry.get("phase") != "running":
-            self._told = reason
+        if reason and reason not in self._told and entry.get("phase") != "running":
+            self._told.add(reason)
             note(f"{self._uuid}: {reason}")

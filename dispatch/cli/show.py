@@ -2,18 +2,22 @@
 
 import shlex
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from itertools import groupby
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from dispatch.cli.client import controller_client
 from dispatch.cli.display import counted, dollars, print_json, print_table
 from dispatch.cli.options import with_settings
-from dispatch.cli.records import FINAL, Record, path_of, scheduling, why_it_ended
+from dispatch.cli.records import FINAL, Record, is_wait, path_of, scheduling, why_it_ended
+from dispatch.controller.spec import OPTIONS, RENAMED, Option
 from dispatch.model.units import format_duration, format_size
 
 if TYPE_CHECKING:
     from dispatch.config.settings import Settings
+
+SHOWN_APART = {*RENAMED, "name", "batch", "ports", "environment", "secrets"}
 
 
 @click.command()
@@ -32,7 +36,7 @@ def show(settings: "Settings", uuid: str, as_json: bool) -> None:
     if record["attempts"]:
         click.echo()
         heading = ["ATTEMPT", "INSTANCE", "TYPE", "TIME", "COST", "ENDING"]
-        print_table(heading, map(_attempt, record["attempts"]))
+        print_table(heading, _attempt_rows(record["attempts"]))
 
 
 def _facts(record: Record) -> dict[str, object]:
@@ -47,12 +51,12 @@ def _facts(record: Record) -> dict[str, object]:
         "Ending" if record["state"] in FINAL else "Last attempt": ending,
         "Command": shlex.join(record["command"]),
         "Image": record["container_image"],
+        "Image digest": record["attempts"] and record["attempts"][-1]["image_digest"],
         "Needs": ", ".join(_needs(record)),
         "Variables": " ".join([*record["environment"], *record["secrets"]]),
-        "Mounts": " ".join(map(":".join, record["host_mounts"])),
+        "Mounts": " ".join(_mounts(record)),
         "Priority": record["submitted_priority"],
-        "Retries": record["retries"],
-        "Time limit": record["time_limit"] and format_duration(record["time_limit"]),
+        **_other_options(record),
         "Submitted": _date(record["created_at"]),
         "Started": _date(record["started_at"]),
         "Finished": _date(record["finished_at"]),
@@ -74,16 +78,50 @@ def _needs(record: Record) -> Iterator[str]:
         yield "a spot VM"
 
 
+def _mounts(record: Record) -> Iterator[str]:
+    yield from (f"{host}:{path}" for host, path in record["host_mounts"])
+    yield from (f"{host}:{path}:ro" for host, path in record["read_only_mounts"])
+
+
+def _other_options(record: Record) -> dict[str, str]:
+    """Those that differ from their defaults."""
+    return {
+        option.name.replace("_", " ").capitalize(): _in_words(option, record[option.name])
+        for option in OPTIONS
+        if option.name not in SHOWN_APART and record[option.name] not in (option.default, [])
+    }
+
+
+def _in_words(option: Option, value: Any) -> str:
+    match value:
+        case True:
+            return "yes"
+        case list():
+            return " ".join(value)
+        case dict():
+            return " ".join(map("=".join, value.items()))
+    return str({"SIZE": format_size, "D": format_duration}.get(option.metavar, str)(value))
+
+
 def _date(text: str | None) -> str | None:
     return text and f"{text[:10]} {text[11:19]} UTC"
 
 
-def _attempt(attempt: Record) -> list[object]:
+def _attempt_rows(attempts: list[Record]) -> Iterator[list[object]]:
+    for are_waits, run in groupby(attempts, is_wait):
+        if are_waits:
+            yield _attempt_row(list(run))
+        else:
+            yield from (_attempt_row([attempt]) for attempt in run)
+
+
+def _attempt_row(attempts: list[Record]) -> list[object]:
+    first, last = attempts[0], attempts[-1]
     return [
-        attempt["number"],
-        attempt["instance"] or "",
-        attempt["instance_type"] or "",
-        format_duration(attempt["seconds"]),
-        dollars(attempt["cost"] or 0),
-        why_it_ended(attempt["ending"]) if attempt["ending"] else "",
+        last["number"] if first is last else f"{first['number']}-{last['number']}",
+        last["instance"] or "",
+        last["instance_type"] or "",
+        format_duration(sum(attempt["seconds"] for attempt in attempts)),
+        dollars(sum(attempt["cost"] or 0 for attempt in attempts)),
+        why_it_ended(last["ending"]) if last["ending"] else "",
     ]

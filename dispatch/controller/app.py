@@ -9,7 +9,6 @@ from dispatch.config.settings import Settings
 from dispatch.controller.arvados_api import ArvadosApi
 from dispatch.controller.database import StorageError
 from dispatch.controller.http import MAX_BODY, definitions
-from dispatch.controller.spec import Site
 from dispatch.controller.store import Store
 from dispatch.controller.user_api import UserApi
 
@@ -20,12 +19,8 @@ def controller_routes(
     store: Store, credentials: Credentials, settings: Callable[[], Settings]
 ) -> list[web.RouteDef]:
     """`settings` gives those in force now, since a reload may add secrets."""
-
-    def site() -> Site:
-        return Site(settings().containers.runtime_engine, settings().secrets)
-
     routes = [
         *ArvadosApi(store.database, store.lock_holder, store.limits).routes(),
-        *UserApi(store.database, store.notifier, site).routes(),
+        *UserApi(store.database, store.notifier, settings).routes(),
     ]
     return definitions(routes, credentials)

@@ -7,7 +7,7 @@ from aiohttp import web
 from dispatch.controller import containers, filters, records, rules
 from dispatch.controller.database import Database
 from dispatch.controller.errors import BadRequest
-from dispatch.controller.http import Call, Route, reply, reply_text
+from dispatch.controller.http import Call, Route, reply
 from dispatch.controller.rules import Lifecycle, Limits
 
 BASE = "/arvados/v1"
@@ -41,8 +41,9 @@ class ArvadosApi:
             limit=min(call.count("limit", DEFAULT_LIMIT), records.PAGE),
             offset=call.count("offset"),
         )
-        page = await self._database.read(partial(records.page, query=query, view=self._view(call)))
-        return reply_text(f'{{"items":{page.items}}}')
+        view = self._view(call)
+        page = await self._database.read(partial(records.page, query=query, view=view))
+        return reply({"items": list(map(view.record, page.items))})
 
     async def get(self, call: Call) -> web.Response:
         return await self._record(call.uuid, self._view(call))
@@ -65,7 +66,7 @@ class ArvadosApi:
         return reply(fields | {"locked_by_uuid": locked_by, "auth_uuid": None})
 
     async def _record(self, uuid: str, view: records.View) -> web.Response:
-        return reply_text(await self._database.read(partial(records.one, uuid=uuid, view=view)))
+        return reply(await self._database.read(partial(records.one, uuid=uuid, view=view)))
 
     def _view(self, call: Call) -> records.View:
         return records.View.selecting(call.json("select"), self._identity, root=call.root)

@@ -10,6 +10,7 @@ from dispatch.controller import metering, output, rules
 from dispatch.controller.database import Transaction
 from dispatch.controller.errors import NotFound
 from dispatch.controller.rules import Lifecycle, Limits
+from dispatch.controller.spec import Spec
 from dispatch.model.container import Attempt, Cause, Ending, Job, State, Status
 from dispatch.model.controller import ControllerRefused, Progress
 
@@ -78,6 +79,11 @@ def report(tx: Transaction, progress: Progress, limits: Limits) -> tuple[Stored,
     if unseen := progress.output[size - progress.offset :]:
         size = output.append(tx.sql, stored.id, number, size, unseen)
         tx.touched.add(stored.uuid)
+    if progress.image_digest:
+        tx.sql.execute(
+            "UPDATE attempts SET image_digest = ? WHERE container = ? AND number = ?",
+            (progress.image_digest, stored.id, number),
+        )
     if progress.charge:
         metering.record_charges(tx, [progress.charge])
     lifecycle = rules.report(stored.lifecycle, progress, limits)
@@ -92,16 +98,7 @@ def job(sql: sqlite3.Connection, uuid: str) -> Job:
         raise NotFound(uuid)
     if row["state"] != State.LOCKED:
         raise ControllerRefused(f"the container is {row['state']}, not Locked")
-    spec = json.loads(row["spec"])
-    return Job(
-        Attempt(uuid, row["lock_count"]),
-        command=tuple(spec["command"]),
-        environment=spec.get("environment", {}),
-        secrets=tuple(spec.get("secrets", ())),
-        mounts=tuple((host, path) for host, path in spec.get("host_mounts", ())),
-        time_limit=spec.get("time_limit"),
-        stop_timeout=spec.get("stop_timeout"),
-    )
+    return Spec.load(row["spec"]).job(Attempt(uuid, row["lock_count"]))
 
 
 def _save(tx: Transaction, stored: Stored, new: Lifecycle, started: bool = False) -> Stored:

@@ -17,10 +17,11 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from dispatch.controller.notifier import ANY_CHANGE
+from dispatch.controller.upgrade import upgrade
 from dispatch.model.clock import Clock
 from dispatch.model.turns import in_turns
 
-VERSION = 1
+VERSION = 2
 MAX_GROUP = 200  # writes in one commit
 WOKEN_AT_ONCE = 25  # writers, who all take their next step in one turn of the loop
 T = TypeVar("T")
@@ -219,7 +220,9 @@ def _open_for_writing(path: Path, cluster_id: str) -> sqlite3.Connection:
         if version == 0:
             with sql:
                 schema = files(__package__).joinpath("schema.sql").read_text("utf-8")
-                sql.executescript(f"BEGIN; {schema}; PRAGMA user_version = {VERSION}")
+                sql.executescript(f"BEGIN; {schema}; PRAGMA user_version = 1")
                 sql.execute("INSERT INTO counters (cluster_id) VALUES (?)", (cluster_id,))
+        if version < 2:
+            upgrade(sql)
         on_failure.pop_all()
     return sql

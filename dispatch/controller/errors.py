@@ -25,8 +25,8 @@ def faults_of(error: ValidationError, fields: Iterable[str] = ()) -> list[str]:
     for fault in error.errors(include_input=False, include_url=False)[:MAX_FAULTS]:
         key, message = in_words(fault)
         place = ".".join(str(step)[:100] for step in key)
-        if fault["type"] == "extra_forbidden":
-            alike = get_close_matches(place.lower(), fields, n=1)
+        if fault["type"] in ("extra_forbidden", "unexpected_keyword_argument"):
+            alike = get_close_matches(place.lower(), fields, n=1, cutoff=0.7)
             message = f"unknown field; did you mean {alike[0]}?" if alike else "unknown field"
         elif fault["type"] == "json_invalid":
             message = message.replace("at line 1 column", "at column")

@@ -67,10 +67,6 @@ def reply(value: Any, status: int = 200) -> web.Response:
     return web.Response(body=to_json(value), status=status, content_type="application/json")
 
 
-def reply_text(json_text: str) -> web.Response:
-    return web.Response(text=json_text, content_type="application/json")
-
-
 def definitions(routes: Iterable[Route], credentials: Credentials) -> list[web.RouteDef]:
     found = []
     for route in routes:

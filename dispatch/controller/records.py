@@ -11,56 +11,34 @@ from typing import Any, NamedTuple
 from dispatch.controller.costs import DOLLAR, scaled
 from dispatch.controller.errors import BadRequest, NotFound
 from dispatch.controller.filters import COLUMNS, FAILED, HELD, Query
+from dispatch.controller.spec import Spec
 from dispatch.model.container import State
 
 PAGE = 1000
 PAGE_BYTES = 4 * 2**20  # of what was submitted; a page has at least one record
 
 
-def _submitted(name: str, default: str) -> str:
-    return f"ifnull(json_extract(spec, '$.{name}'), {default})"
-
-
 _ATTEMPTS = "attempts LEFT JOIN instances ON instance = instances.id WHERE container = c.id"
 _COST = f"{scaled('charge')} / {DOLLAR}.0"
 
-# Each field of a record, and the SQL for it.
-FIELDS = {
-    **{
-        name: f"c.{name}"
-        for name in (*COLUMNS, "retries", "submitted_priority", "submitted_uptime")
-    },
+# Each field of a record that is not from its spec, and the SQL for it.
+_SQL = {
+    **{name: f"c.{name}" for name in (*COLUMNS, "submitted_uptime")},
     "locked_by_uuid": f"iif({HELD}, :identity, NULL)",
     "runtime_status": "json(iif(error = '', '{}', json_object('error', error)))",
     "ending": "json(c.ending)",
-    "name": _submitted("name", "''"),
-    "container_image": _submitted("container_image", "''"),
-    **{
-        name: f"""json({_submitted(name, "'[]'")})"""
-        for name in ("command", "ports", "secrets", "host_mounts")
-    },
-    **{
-        name: f"""json({_submitted(name, "'{}'")})"""
-        for name in ("runtime_constraints", "mounts", "scheduling_parameters", "environment")
-    },
-    "avoid_stopping": "json(iif(json_extract(spec, '$.avoid_stopping'), 'true', 'false'))",
-    "time_limit": "json_extract(spec, '$.time_limit')",
-    "stop_timeout": "json_extract(spec, '$.stop_timeout')",
     "cost": f"(SELECT total({_COST}) FROM {_ATTEMPTS})",
     "attempts": f"""json((
         SELECT json_group_array(json_object(
             'number', number, 'instance', instance, 'instance_type', type,
             'started_at', attempts.started_at, 'finished_at', attempts.finished_at,
             'seconds', attempts.seconds, 'price', price, 'cost', {_COST},
-            'output_size', output_size, 'ending', json(attempts.ending)))
+            'image_digest', image_digest, 'output_size', output_size,
+            'ending', json(attempts.ending)))
         FROM {_ATTEMPTS}))""",
 }
-# What the dispatcher needs in order to place a container.
-_FOR_PLACING = (
-    *("uuid", "state", "priority", "locked_by_uuid", "lock_count", "revision", "created_at"),
-    *("name", "batch", "command", "container_image", "runtime_constraints", "mounts"),
-    *("scheduling_parameters", "ports", "avoid_stopping"),
-)
+FIELDS = list(_SQL | Spec().record())
+_FOR_PLACING = "uuid", "state", "priority", "locked_by_uuid", "lock_count", "revision", "created_at"
 
 
 @dataclass(frozen=True, slots=True)
@@ -79,9 +57,13 @@ class View:
             raise BadRequest(f"select: expected a list of some of {', '.join(visible)}")
         return cls(identity, [name for name in visible if name in select or name == "uuid"])
 
+    def record(self, item: dict[str, Any]) -> dict[str, Any]:
+        fields = item | Spec.load(item["spec"]).record()
+        return {name: fields[name] for name in self.fields}
+
 
 class Page(NamedTuple):
-    items: str  # a JSON list
+    items: list[dict[str, Any]]  # each with its spec, as stored
     last_revision: int | None  # None if it is empty
 
 
@@ -97,22 +79,22 @@ def page(sql: sqlite3.Connection, query: Query, view: View) -> Page:
     rows = json.loads(found)
     sizes_before = accumulate((size for _, _, size in rows), initial=0)
     rows = [row for row, size in zip(rows, sizes_before, strict=False) if size < PAGE_BYTES]
-    record = ", ".join(f"'{name}', {FIELDS[name]}" for name in view.fields)
+    record = ", ".join(f"'{name}', {_SQL[name]}" for name in view.fields if name in _SQL)
     (items,) = sql.execute(
         f"""
-        SELECT json_group_array(json_object({record}))
+        SELECT json_group_array(json_object({record}, 'spec', spec))
         FROM json_each(:ids) AS wanted CROSS JOIN containers AS c ON c.id = wanted.value
         """,
         {"ids": json.dumps([row[0] for row in rows]), "identity": view.identity},
     ).fetchone()
-    return Page(items, rows[-1][1] if rows else None)
+    return Page(json.loads(items), rows[-1][1] if rows else None)
 
 
-def one(sql: sqlite3.Connection, uuid: str, view: View) -> str:
+def one(sql: sqlite3.Connection, uuid: str, view: View) -> dict[str, Any]:
     found = page(sql, Query("uuid = ?", (uuid,)), view)
     if found.last_revision is None:
         raise NotFound(uuid)
-    return found.items[1:-1]
+    return view.record(found.items[0])
 
 
 class Cursor(NamedTuple):

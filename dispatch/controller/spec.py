@@ -1,34 +1,44 @@
-"""One submitted container: what its owner may write, and the record that it becomes."""
+"""The spec of a container: everything that its owner may ask for.
 
+A field of Spec is at once an option of `dispatch run`, a field of a submitted record, a field of
+the container's record and a line of `dispatch show`. If Job has a field of the same name, it also
+reaches the runner.
+
+`dispatch --help` imports this module, so pydantic is imported only by the code that validates.
+"""
+# ruff: noqa: RUF009 (option() returns a dataclass field)
+
+import json
 import re
-from collections.abc import Callable, Collection
-from dataclasses import dataclass
-from typing import Annotated, Any, Literal
+import sys
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, fields
+from datetime import datetime
+from functools import lru_cache
+from typing import Annotated, Any, Literal, NamedTuple, TypeVar, cast
 
-from pydantic import (
-    AfterValidator,
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    PlainValidator,
-    ValidationInfo,
-    field_validator,
-    model_validator,
-)
-
+from dispatch.model.container import Attempt, Container, Job, kind_of
+from dispatch.model.resources import GpuRequest, Port, Request
 from dispatch.model.units import parse_duration, parse_size
 
 MAX_WORDS = 100_000
+MAX_NAME = 1000
+MAX_LABELS = 64
 MAX_SECONDS = 10**9
 
+T = TypeVar("T")
 
-@dataclass(frozen=True, slots=True)
-class Site:
-    """What the configuration says about a submission."""
 
-    engine: str
-    secrets: Collection[str]
+@dataclass(frozen=True)
+class Parsed:
+    """The same as pydantic's BeforeValidator."""
+
+    parse: Callable[[Any], Any]
+
+    def __get_pydantic_core_schema__(self, source: Any, handler: Callable[[Any], Any]) -> Any:
+        from pydantic_core import core_schema
+
+        return core_schema.no_info_before_validator_function(self.parse, handler(source))
 
 
 def _text(value: Any) -> str:
@@ -40,24 +50,48 @@ def _text(value: Any) -> str:
     return str(value)
 
 
-def _not_boolean(value: Any) -> Any:
+def _name(value: Any) -> str:
+    if len(name := _text(value)) > MAX_NAME:
+        raise ValueError(f"expected at most {MAX_NAME} characters")
+    return name
+
+
+def _number(value: Any) -> Any:
     if isinstance(value, bool):
         raise ValueError("expected a number")
     return value
 
 
-def _listed(value: Any) -> Any:
+def _memory(value: Any) -> int:
+    if (size := parse_size(str(value))) < 10**6:
+        raise ValueError("expected at least 1MB: a number with no unit means bytes")
+    return size
+
+
+def _duration(value: Any) -> float:
+    if (seconds := parse_duration(str(value))) > MAX_SECONDS:
+        raise ValueError("expected less than 30 years")
+    return seconds
+
+
+def _words(value: Any) -> Any:
+    if not isinstance(value, list):
+        raise ValueError('expected a list of words, such as ["sh", "-c", "echo hello"]')
+    return value
+
+
+def _one_or_more(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [value]
 
 
-def _quantity(parse: Callable[[str], float]) -> PlainValidator:
-    return PlainValidator(lambda value: parse(str(value)))
-
-
-def _variable(name: str) -> str:
-    if not name or "=" in name or "\0" in name:
-        raise ValueError("expected a variable's name, without =")
-    return name
+def _pairs(value: Any) -> Any:
+    """A mapping may also be written as on the command line."""
+    if isinstance(value, dict):
+        return value
+    pairs = _one_or_more(value)
+    if not all(isinstance(pair, str) and "=" in pair for pair in pairs):
+        raise ValueError("expected NAME=VALUE")
+    return dict(pair.split("=", 1) for pair in pairs)
 
 
 def _port(value: Any) -> str:
@@ -67,133 +101,195 @@ def _port(value: Any) -> str:
     return f"{int(match[1])}/{match[2] or 'tcp'}"
 
 
-def _mount(value: Any) -> tuple[str, str]:
-    match = re.fullmatch(r"(/[^:]*):(/[^:]*)", _text(value))
-    if not match:
-        raise ValueError("expected two absolute paths, as HOST:PATH")
-    return match[1], match[2]
+def _matching(pattern: str, fault: str) -> Parsed:
+    matches = re.compile(pattern, re.DOTALL).fullmatch
+
+    def parse(value: Any) -> str:
+        if not matches(text := _text(value)):
+            raise ValueError(fault)
+        return text
+
+    return Parsed(parse)
 
 
-Text = Annotated[str, PlainValidator(_text)]
-Label = Annotated[str, Field(max_length=1000), BeforeValidator(_text)]
-Count = Annotated[int, Field(ge=0, le=10_000), BeforeValidator(_not_boolean)]
-Size = Annotated[int, _quantity(parse_size)]
-Duration = Annotated[float, _quantity(parse_duration)]
-OneOrMore = BeforeValidator(_listed)
+Text = Annotated[str, Parsed(_text)]
+Name = Annotated[str, Parsed(_name)]
+Whole = Annotated[int, Parsed(_number)]
+Real = Annotated[float, Parsed(_number)]
+Size = Annotated[int, Parsed(lambda value: parse_size(str(value)))]
+Memory = Annotated[int, Parsed(_memory)]
+Duration = Annotated[float, Parsed(_duration)]
+Image = Annotated[Name, _matching(r"(?!-).*", "must not begin with -")]
+Directory = Annotated[Name, _matching(r"(/.*)?", "expected an absolute path")]
+User = Annotated[
+    str, _matching(r"([0-9]{1,10}(:[0-9]{1,10})?)?", "expected numbers, as UID or UID:GID")
+]
+Mount = Annotated[
+    str,
+    _matching(
+        r"/[^:]*:/[^:]*(:r[ow])?", "expected two absolute paths, as HOST:PATH or HOST:PATH:ro"
+    ),
+]
+Variable = Annotated[str, _matching(r"[^=]+", "expected a variable's name, without =")]
+Label = Annotated[Name, _matching(r"[^=]+", "expected a label's name, without =")]
+Several = Annotated[tuple[T, ...], Parsed(_one_or_more)]
 
 
-class Spec(BaseModel):
-    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+def option(default: T, metavar: str, help: str, **checks: Any) -> T:
+    """`checks` are arguments of pydantic's Field. Its `alias` is the name that users write."""
+    metadata = {"metavar": metavar, "help": help, **checks}
+    if default == {}:
+        return cast(T, field(default_factory=dict, metadata=metadata))
+    return field(default=default, metadata=metadata)
 
-    command: Annotated[list[Text], Field(max_length=MAX_WORDS)]
-    image: Annotated[Label, Field(validate_default=True)] = ""
-    name: Label = ""
-    batch: Label = ""
-    vcpus: Annotated[float, Field(ge=0.001, le=100_000), BeforeValidator(_not_boolean)] = 1
-    ram: Size = 256 * 2**20
-    scratch: Size = 0
-    gpus: Count = 0
-    vram: Size = 0
-    gpu_stack: Literal["cuda", "rocm"] | None = None
-    port: Annotated[tuple[Annotated[str, PlainValidator(_port)], ...], OneOrMore] = ()
-    env: dict[Annotated[str, AfterValidator(_variable)], Text] = Field(default_factory=dict)
-    secret: Annotated[tuple[Text, ...], OneOrMore] = ()
-    mount: Annotated[tuple[Annotated[tuple[str, str], PlainValidator(_mount)], ...], OneOrMore] = ()
-    priority: Annotated[int, Field(ge=1, lt=2**63), BeforeValidator(_not_boolean)] = 500
-    preemptible: bool = False
-    retries: Count = 0
-    time_limit: Duration | None = None
-    stop_timeout: Duration | None = None
-    avoid_stopping: bool = False
 
-    @model_validator(mode="before")
+@dataclass(slots=True)
+class Spec:
+    command: Annotated[tuple[Text, ...], Parsed(_words)] = field(
+        default=(), metadata={"max_length": MAX_WORDS}
+    )
+    image: Image = option("", "IMAGE", "Needed with docker and podman.")
+    name: Name = option("", "NAME", "What to call it in tables.")
+    kind: Name = option("", "NAME", "Its kind of work.  [default: its name without digits]")
+    batch: Name = option("", "NAME", "A group to wait for, cancel, retry and cost.")
+    labels: Annotated[Mapping[Label, Name], Parsed(_pairs)] = option(
+        {}, "K=V", "A label.", alias="label", max_length=MAX_LABELS
+    )
+    vcpus: Real = option(1, "N", "May be a fraction.  [default: 1]", ge=0.001, le=100_000)
+    ram: Memory = option(256 * 2**20, "SIZE", "Such as 4GiB.  [default: 256MiB]")
+    shm: Memory | None = option(None, "SIZE", "The size of /dev/shm.  [default: its RAM]")
+    scratch: Size = option(0, "SIZE", "Disk space.")
+    gpus: Whole = option(0, "N", "Whole devices: any CUDA ones, unless narrowed.", ge=0, le=10_000)
+    vram: Size = option(0, "SIZE", "The least that each GPU must have.")
+    gpu_stack: Literal["cuda", "rocm"] | None = option(None, "cuda|rocm", "[default: cuda]")
+    ports: Several[Annotated[str, Parsed(_port)]] = option(
+        (), "P[/udp]", "A port of the host to hold.", alias="port"
+    )
+    environment: Annotated[Mapping[Variable, Text], Parsed(_pairs)] = option(
+        {}, "K=V", "A variable.", alias="env"
+    )
+    secrets: Several[Text] = option((), "NAME", "A variable from Dispatch.Secrets.", alias="secret")
+    mounts: Several[Mount] = option(
+        (), "HOST:PATH[:ro]", "A path of the VM to mount.", alias="mount"
+    )
+    workdir: Directory = option("", "PATH", "The directory in which it starts.")
+    user: User = option("", "UID[:GID]", "Who runs it.")
+    use_entrypoint: bool = option(False, "", "Pass the command to the image's entrypoint.")
+    pull: Literal["missing", "always"] = option(
+        "missing", "missing|always", "When to pull the image.  [default: missing]"
+    )
+    priority: Whole = option(500, "N", "Higher runs first.  [default: 500]", ge=1, lt=2**63)
+    preemptible: bool = option(False, "", "Run on a spot VM.")
+    retries: Whole = option(
+        0, "N", "Run it again this often if it exits non-zero.", ge=0, le=10_000
+    )
+    time_limit: Duration | None = option(None, "D", "Stop it after this long, such as 1h30m.")
+    stop_timeout: Duration | None = option(None, "D", "The time between TERM and KILL.")
+    avoid_stopping: bool = option(False, "", "Start beside no container that is stopping.")
+
     @classmethod
-    def _null_means_default(cls, fields: Any) -> dict[str, Any]:
-        if not isinstance(fields, dict):
-            raise ValueError('expected a record, such as {"command": ["echo", "hello"]}')
-        return {name: value for name, value in fields.items() if value is not None}
+    def load(cls, stored: str) -> "Spec":
+        """From JSON that has the fields that differ from their defaults, already validated."""
+        values: dict[str, Any] = {
+            name: tuple(value) if type(value) is list else value
+            for name, value in json.loads(stored).items()
+        }
+        return cls(**values)
 
-    @field_validator("command", mode="before")
-    @classmethod
-    def _is_a_list(cls, command: Any) -> Any:
-        if not isinstance(command, list) or not command:
-            raise ValueError('expected a list of words, such as ["sh", "-c", "echo hello"]')
-        return command
+    def container(self, uuid: str, created_at: datetime) -> Container:
+        """What the scheduler needs."""
+        request = Request(
+            millicores=round(self.vcpus * 1000),
+            ram=self.ram,
+            scratch=self.scratch,
+            image=self.image,
+            gpu=self._gpu(),
+            ports=frozenset(Port(int(port[:-4]), cast(Any, port[-3:])) for port in self.ports),
+            preemptible=self.preemptible,
+            avoid_stopping=self.avoid_stopping,
+        )
+        batch, kind = sys.intern(self.batch), sys.intern(self._kind())
+        return Container(uuid, _shared(request), created_at, self.name, batch, kind)
 
-    @field_validator("command")
-    @classmethod
-    def _names_a_program(cls, command: list[str]) -> list[str]:
-        if not command[0]:
-            raise ValueError("the program's name is empty")
-        return command
-
-    @field_validator("image")
-    @classmethod
-    def _suits_the_engine(cls, image: str, info: ValidationInfo) -> str:
-        assert isinstance(info.context, Site)
-        if not image and info.context.engine != "process":
-            raise ValueError(f"needed, since RuntimeEngine is {info.context.engine}")
-        if image.startswith("-"):
-            raise ValueError("must not begin with -")
-        return image
-
-    @field_validator("secret")
-    @classmethod
-    def _are_configured(cls, names: tuple[str, ...], info: ValidationInfo) -> tuple[str, ...]:
-        assert isinstance(info.context, Site)
-        if unknown := [name for name in names if name not in info.context.secrets]:
-            raise ValueError(f"Dispatch.Secrets has no {unknown[0][:100]!r}")
-        return names
-
-    @field_validator("vram", "gpu_stack")
-    @classmethod
-    def _come_with_gpus(cls, value: Any, info: ValidationInfo) -> Any:
-        if value and info.data.get("gpus") == 0:
-            raise ValueError("needs gpus of 1 or more")
-        return value
-
-    @field_validator("ram")
-    @classmethod
-    def _is_enough_for_a_process(cls, ram: int) -> int:
-        if ram < 10**6:
-            raise ValueError("expected at least 1MB: a number with no unit means bytes")
-        return ram
-
-    @field_validator("time_limit", "stop_timeout")
-    @classmethod
-    def _is_in_reach(cls, seconds: float | None) -> float | None:
-        if seconds and seconds > MAX_SECONDS:
-            raise ValueError("expected less than 30 years")
-        return seconds
+    def job(self, attempt: Attempt) -> Job:
+        """What the runner needs."""
+        derived: dict[str, Any] = {
+            "mounts": self._mounts(read_only=False),
+            "read_only_mounts": self._mounts(read_only=True),
+            "time_limit": self.time_limit or None,
+        }
+        return Job(attempt, **{name: getattr(self, name) for name in _IN_JOB} | derived)
 
     def record(self) -> dict[str, Any]:
-        """The fields that never change, in Arvados's form. Empty ones are left out."""
+        """What the API shows. What Arvados also has is in Arvados's form."""
         vcpus = round(self.vcpus, 3)
         constraints: dict[str, Any] = {"vcpus": vcpus if vcpus % 1 else int(vcpus), "ram": self.ram}
         if self.gpus:
             constraints["gpu"] = {
-                "stack": self.gpu_stack or "cuda",
+                "stack": self._gpu().stack,
                 "driver_version": "",
                 "hardware_target": [],
                 "device_count": self.gpus,
                 "vram": self.vram,
                 "any_device": True,
             }
-        fields = {
-            "name": self.name,
-            "command": self.command,
+        return {name: getattr(self, name) for name in _IN_RECORD} | {
             "container_image": self.image,
             "runtime_constraints": constraints,
-            "mounts": self.scratch and {"/tmp": {"kind": "tmp", "capacity": self.scratch}},
-            "scheduling_parameters": self.preemptible and {"preemptible": True},
-            "ports": sorted(set(self.port)),
-            "avoid_stopping": self.avoid_stopping,
-            "environment": self.env,
-            "secrets": sorted(set(self.secret)),
-            "host_mounts": self.mount,
-            "time_limit": self.time_limit,
+            "mounts": {"/tmp": {"kind": "tmp", "capacity": self.scratch}} if self.scratch else {},
+            "scheduling_parameters": {"preemptible": True} if self.preemptible else {},
+            "kind": self._kind(),
+            "ports": sorted(set(self.ports)),
+            "secrets": sorted(set(self.secrets)),
+            "host_mounts": self._mounts(read_only=False),
+            "read_only_mounts": self._mounts(read_only=True),
+            "submitted_priority": self.priority,
+            "time_limit": self.time_limit or None,
         }
-        record = {name: value for name, value in fields.items() if value}
-        if self.stop_timeout is not None:
-            record["stop_timeout"] = self.stop_timeout
-        return record
+
+    def _kind(self) -> str:
+        return self.kind or kind_of(self.name, self.image, self.command)
+
+    def _gpu(self) -> GpuRequest:
+        if not self.gpus:
+            return _NO_GPU
+        return GpuRequest(self.gpu_stack or "cuda", None, None, self.gpus, self.vram)
+
+    def _mounts(self, read_only: bool) -> tuple[tuple[str, str], ...]:
+        split = (mount.split(":") for mount in self.mounts if mount.endswith(":ro") == read_only)
+        return tuple((host, path) for host, path, *_ in split)
+
+
+class Option(NamedTuple):
+    name: str  # in Spec
+    written: str  # in a submitted record, and with - for _ on the command line
+    default: Any
+    metavar: str
+    help: str
+
+
+OPTIONS = [
+    Option(
+        each.name,
+        each.metadata.get("alias", each.name),
+        getattr(Spec(), each.name),
+        each.metadata["metavar"],
+        each.metadata["help"],
+    )
+    for each in fields(Spec)
+    if "help" in each.metadata
+]
+# The fields that a record has under another name.
+RENAMED = {
+    *("image", "vcpus", "ram", "scratch", "gpus", "vram", "gpu_stack", "mounts", "preemptible"),
+    "priority",
+}
+_IN_RECORD = [each.name for each in fields(Spec) if each.name not in RENAMED]
+_IN_JOB = [each.name for each in fields(Job) if hasattr(Spec, each.name)]
+_NO_GPU = GpuRequest()
+
+
+@lru_cache(maxsize=4096)
+def _shared(request: Request) -> Request:
+    """One object for equal requests, of which a long queue has few."""
+    return request

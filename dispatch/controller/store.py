@@ -3,12 +3,11 @@
 import asyncio
 import json
 import sqlite3
-import sys
 from collections.abc import AsyncIterator, Awaitable, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import replace
 from datetime import datetime
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any, TypeVar
 
 from dispatch.config.settings import Settings
@@ -18,8 +17,9 @@ from dispatch.controller.errors import NotFound
 from dispatch.controller.filters import HELD, Query
 from dispatch.controller.notifier import ANY_CHANGE, ChangeNotifier
 from dispatch.controller.pruning import prune_forever
+from dispatch.controller.spec import Spec
 from dispatch.model.clock import Clock
-from dispatch.model.container import Container, Job, State, Status, kind_of
+from dispatch.model.container import Container, Job, State, Status
 from dispatch.model.controller import (
     Changes,
     Charge,
@@ -29,7 +29,6 @@ from dispatch.model.controller import (
     Receipt,
     Usage,
 )
-from dispatch.model.resources import GpuRequest, Port, Request
 
 DATABASE = "controller.db"  # in StateDirectory
 TIMEOUT = 60.0
@@ -74,14 +73,14 @@ class Store:
     async def describe(self, uuids: Sequence[str]) -> Sequence[Container]:
         view = records.View(self.lock_holder)
         read = self.database.read(partial(records.page, query=_named(uuids), view=view))
-        return list(map(_container, json.loads((await _answer(read)).items)))
+        return list(map(_container, (await _answer(read)).items))
 
     async def changes(self, cursor: str) -> Changes:
         start = records.Cursor.parse(cursor, self.database.revision)
 
         def read(sql: sqlite3.Connection) -> Changes:
             page, following = records.changes(sql, start, records.View(self.lock_holder))
-            changed = [(_status(it), _container(it)) for it in json.loads(page.items)]
+            changed = [(_status(it), _container(it)) for it in page.items]
             return Changes(changed, str(following))
 
         return await self.notifier.poll(
@@ -133,7 +132,7 @@ class Store:
         fields = "uuid", "state", "priority", "locked_by_uuid", "lock_count", "revision"
         view, query = records.View(self.lock_holder, fields), query._replace(limit=records.PAGE)
         page = await _answer(self.database.read(partial(records.page, query=query, view=view)))
-        return list(map(_status, json.loads(page.items)))
+        return list(map(_status, page.items))
 
 
 @asynccontextmanager
@@ -185,34 +184,10 @@ def _status(record: dict[str, Any]) -> Status:
     )
 
 
-def _container(record: dict[str, Any]) -> Container:
-    constraints, name, image = (
-        record["runtime_constraints"],
-        record["name"],
-        record["container_image"],
+def _container(item: dict[str, Any]) -> Container:
+    return Spec.load(item["spec"]).container(
+        item["uuid"], datetime.fromisoformat(item["created_at"])
     )
-    gpu = constraints.get("gpu")
-    request = Request(
-        millicores=round(constraints["vcpus"] * 1000),
-        ram=constraints["ram"],
-        scratch=sum(mount["capacity"] for mount in record["mounts"].values()),
-        image=image,
-        gpu=GpuRequest(gpu["stack"], None, None, gpu["device_count"], gpu["vram"])
-        if gpu
-        else GpuRequest(),
-        ports=frozenset(Port(int(port[:-4]), port[-3:]) for port in record["ports"]),
-        preemptible=bool(record["scheduling_parameters"]),
-        avoid_stopping=record["avoid_stopping"],
-    )
-    created_at = datetime.fromisoformat(record["created_at"])
-    batch, kind = sys.intern(record["batch"]), sys.intern(kind_of(name, image, record["command"]))
-    return Container(record["uuid"], _shared(request), created_at, name, batch, kind)
-
-
-@lru_cache(maxsize=4096)
-def _shared(request: Request) -> Request:
-    """One object for equal requests, of which a long queue has few."""
-    return request
 
 
 def _check_progress(progress: Progress) -> None:

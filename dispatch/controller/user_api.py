@@ -9,13 +9,15 @@ from typing import NamedTuple
 from aiohttp import web
 from pydantic import BaseModel, ConfigDict, RootModel
 
+from dispatch.config.settings import Settings
 from dispatch.controller import containers, costs, output, records, rules, submissions
+from dispatch.controller.admission import read_submission
 from dispatch.controller.database import Database
 from dispatch.controller.errors import BadRequest
 from dispatch.controller.filters import FAILED, Query
 from dispatch.controller.http import Call, Route, reply
 from dispatch.controller.notifier import ChangeNotifier
-from dispatch.controller.spec import Label, Site
+from dispatch.controller.spec import Name
 
 BASE = "/dispatch/v1"
 CHUNK = 2**14  # of a submission, between turns of the loop
@@ -37,11 +39,11 @@ class Piece(NamedTuple):
 
 class UserApi:
     def __init__(
-        self, database: Database, notifier: ChangeNotifier, site: Callable[[], Site]
+        self, database: Database, notifier: ChangeNotifier, settings: Callable[[], Settings]
     ) -> None:
         self._database = database
         self._notifier = notifier
-        self._site = site
+        self._settings = settings
 
     def routes(self) -> list[Route]:
         return [
@@ -57,9 +59,9 @@ class UserApi:
         key = call.request.headers.get("Idempotency-Key") or secrets.token_hex()
         if len(key) > MAX_KEY:
             raise BadRequest(f"Idempotency-Key: longer than {MAX_KEY} characters")
-        batch = RootModel[Label | None].model_validate(call.params.get("batch")).root
+        batch = RootModel[Name | None].model_validate(call.params.get("batch")).root
         chunks = call.request.content.iter_chunked(CHUNK)
-        submission = await submissions.read(chunks, self._site(), batch)
+        submission = await read_submission(chunks, self._settings(), batch)
         uuids = await self._database.write(
             partial(submissions.store, submission=submission, key=key)
         )

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 from enum import StrEnum
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from dispatch.model.resources import Request
 
@@ -70,6 +70,13 @@ class Job:
     mounts: tuple[tuple[str, str], ...] = ()  # (path on the host, path in the container)
     time_limit: float | None = None
     stop_timeout: float | None = None  # None: Dispatch.StopTimeout
+    read_only_mounts: tuple[tuple[str, str], ...] = ()  # in the same form as `mounts`
+    workdir: str = ""  # an absolute path; blank: the engine's default
+    user: str = ""  # UID or UID:GID; blank: the engine's default
+    labels: Mapping[str, str] = field(default_factory=dict)
+    use_entrypoint: bool = False  # `command`, which may be empty, goes to the image's entrypoint
+    shm: int | None = None  # the size of /dev/shm in bytes; None: as large as its RAM
+    pull: Literal["missing", "always"] = "missing"
 
 
 class Cause(StrEnum):

@@ -72,7 +72,7 @@ class Charge:
 
 @dataclass(frozen=True, slots=True)
 class Progress:
-    """News of one attempt. Sending it twice changes nothing."""
+    """How far one attempt has got. Sending it twice changes nothing."""
 
     attempt: Attempt
     charge: Charge | None = None  # None if no instance is known to have had it
@@ -80,6 +80,7 @@ class Progress:
     offset: int = 0
     output: bytes = field(default=b"", repr=False)
     ending: Ending | None = None  # sent with the last of the output
+    image_digest: str = ""  # of the image that it runs, once that is known
 
 
 class Receipt(NamedTuple):

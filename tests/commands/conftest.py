@@ -40,7 +40,7 @@ class User:
         }
         (self.directory / "config.yml").write_text(config_text(**defaults | sections))
 
-    def serve(self):
+    def serve(self, **sections):
         async def entries(request):
             assert request.headers["Authorization"] == f"Bearer {MANAGEMENT}"
             return web.json_response({"items": self.queue})
@@ -53,7 +53,7 @@ class User:
 
         base = "/arvados/v1/dispatch"
         routes = web.get(f"{base}/containers", entries), web.get(f"{base}/container", entry)
-        return serve_controller(self.directory, port=self.port, routes=routes)
+        return serve_controller(self.directory, port=self.port, routes=routes, **sections)
 
     def _words(self, command, args):
         return [command, "--config", str(self.directory / "config.yml"), *map(str, args)]

@@ -4,7 +4,7 @@ import signal
 import pytest
 
 from dispatch.cli import logs
-from dispatch.model.container import Cause
+from dispatch.model.container import Attempt, Cause
 from dispatch.model.controller import Progress
 from tests.commands.conftest import submitted
 
@@ -13,7 +13,9 @@ async def test_detach_prints_only_the_uuid_and_every_option_arrives(user, contro
     options = (
         "--image busybox --name n --batch b --vcpus 0.25 --ram 1GiB --scratch 2GB --gpus 2 "
         "--vram 8GB --gpu-stack rocm --port 80 --port 53/udp --env K=a=b --mount /a:/b "
-        "--priority 9 --preemptible --retries 2 --time-limit 1h --stop-timeout 5s --avoid-stopping"
+        "--priority 9 --preemptible --retries 2 --time-limit 1h --stop-timeout 5s --avoid-stopping "
+        "--kind k2 --workdir /w --user 1:2 --label A=1 --label B= --mount /c:/d:ro --shm 1GB "
+        "--pull always"
     )
     result = await user("run", *options.split(), "--detach", "--", "ls", "--help", "$(id) 'é'")
 
@@ -37,7 +39,30 @@ async def test_detach_prints_only_the_uuid_and_every_option_arrives(user, contro
         "time_limit": 3600,
         "stop_timeout": 5,
         "avoid_stopping": True,
+        "kind": "k2",
+        "workdir": "/w",
+        "user": "1:2",
+        "labels": {"A": "1", "B": ""},
+        "read_only_mounts": [["/c", "/d"]],
+        "shm": 10**9,
+        "pull": "always",
     }
+    shown = [
+        " ".join(line.split()) for line in (await user("show", record["uuid"])).stdout.splitlines()
+    ]
+    assert set(shown) > {
+        *("Kind k2", "Workdir /w", "User 1:2", "Labels A=1 B=", "Mounts /a:/b /c:/d:ro"),
+        *("Shm 1GB", "Pull always", "Retries 2", "Time limit 1h", "Avoid stopping yes"),
+    }
+
+
+async def test_only_with_the_images_entrypoint_may_the_command_be_empty(user):
+    async with user.serve(Containers={"RuntimeEngine": "docker"}) as controller:
+        assert (await user("run", "--image", "tool", "--detach")).exit_code == 2
+        uuid = (await user("run", "--image", "tool", "--detach", "--use-entrypoint")).stdout.strip()
+        await controller.store.lock(uuid)
+        job = await controller.store.job(uuid)
+    assert (job.command, job.use_entrypoint) == ((), True)
 
 
 @pytest.mark.parametrize(
@@ -82,6 +107,23 @@ async def test_run_and_logs_follow_across_attempts(user, controller):
     for result in await running, await user("logs", uuid):
         assert (result.exit_code, result.stdout) == (0, "first\nsecond\n")
         assert "attempt 1 ended (exit code 1)" in result.stderr
+
+
+async def test_a_long_outage_takes_one_line_of_run_logs_and_show(user, controller):
+    running = asyncio.create_task(user("run", "true"))
+    uuid = await submitted(controller)
+    for number in range(1, 31):
+        await controller.store.lock(uuid)
+        attempt, detail = Attempt(uuid, number), f"HTTP 429, request {number}"
+        await controller.end(attempt, None, Cause.SERVICE_UNAVAILABLE, detail)
+    await controller.run(uuid, 0, b"at last\n")
+
+    for result in await running, await user("logs", uuid):
+        assert (result.exit_code, result.stdout) == (0, "at last\n")
+        [line] = result.stderr.splitlines()
+        assert "a service was unavailable: HTTP 429" in line
+    *_, waits, last = (await user("show", uuid)).stdout.splitlines()
+    assert (waits.split()[:4], last.split()[0]) == (["1-30", "vm-1", "-", "30s"], "31")
 
 
 async def test_logs_prints_all_there_is_so_far(user, controller):

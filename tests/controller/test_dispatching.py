@@ -33,7 +33,12 @@ async def test_all_that_was_submitted_reaches_the_dispatcher(controller):
         port=[8080, "53/UDP"],
         env={"K": "`V`\n"},
         secret="HF_TOKEN",
-        mount=["/data:/in"],
+        mount=["/data:/in", "/ref:/ref:ro", "/out:/out:rw"],
+        workdir="/in",
+        user="1000:100",
+        label={"team": "a=b"},
+        shm="2GiB",
+        pull="always",
         priority=7,
         preemptible=True,
         time_limit="1h",
@@ -65,10 +70,32 @@ async def test_all_that_was_submitted_reaches_the_dispatcher(controller):
         ("sh", "-c", "echo '$HOME' \"é\"; \\"),
         {"K": "`V`\n"},
         secrets=("HF_TOKEN",),
-        mounts=(("/data", "/in"),),
+        mounts=(("/data", "/in"), ("/out", "/out")),
+        read_only_mounts=(("/ref", "/ref"),),
+        workdir="/in",
+        user="1000:100",
+        labels={"team": "a=b"},
+        shm=2**31,
+        pull="always",
         time_limit=3600,
         stop_timeout=0,
     )
+
+
+async def test_a_kind_is_taken_as_written(controller):
+    uuid = await controller.submit_one(name="align-17", kind="task11932")
+    [container] = await controller.store.describe([uuid])
+    assert container.kind == (await controller.record(uuid))["kind"] == "task11932"
+
+
+async def test_each_attempt_keeps_the_digest_of_its_image(controller):
+    uuid = await controller.submit_one(retries=1)
+    for digest in "sha256:old", "sha256:new":
+        attempt = await controller.start(uuid)
+        await controller.store.report(Progress(attempt, image_digest=digest))
+        await controller.end(attempt, exit_code=1)
+    attempts = (await controller.record(uuid))["attempts"]
+    assert [attempt["image_digest"] for attempt in attempts] == ["sha256:old", "sha256:new"]
 
 
 async def test_waiting_containers_come_by_priority_and_then_age(controller):

@@ -47,6 +47,13 @@ def test_a_lost_vm_uses_up_none_of_the_owners_retries():
     assert until_final(requeued, Cause.EXIT, 1).lock_count == 3
 
 
+def test_an_unavailable_service_uses_up_no_allowance():
+    lifecycle = Lifecycle(500)
+    for _ in range(100):
+        lifecycle = end(rules.lock(lifecycle), Cause.SERVICE_UNAVAILABLE)
+    assert lifecycle == Lifecycle(500, lock_count=100, ending=Ending(Cause.SERVICE_UNAVAILABLE))
+
+
 def test_cancelling_is_at_once_if_queued_and_waits_if_held():
     assert rules.cancel(Lifecycle(500)).state is State.CANCELLED
     held = rules.cancel(rules.lock(Lifecycle(500)))

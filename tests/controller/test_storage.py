@@ -103,13 +103,13 @@ async def test_only_its_owner_can_read_the_files(controller, tmp_path):
 def newer_database(path):
     shutil.copy(TESTS / "data/controller-v1.db", path)
     with closing(sqlite3.connect(path)) as sql:
-        sql.execute("PRAGMA user_version = 2")
+        sql.execute("PRAGMA user_version = 99")
 
 
 @pytest.mark.parametrize(
     ("make", "words"),
     [
-        (newer_database, "has format version 2"),
+        (newer_database, "has format version 99"),
         (lambda path: path.write_text("my notes\n" * 100), "not a database"),
     ],
 )

@@ -4,11 +4,10 @@ import io
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from pydantic import ValidationError
-from pydantic_core import to_json
 
-from dispatch.controller import submissions
-from dispatch.controller.spec import Site, Spec
+from dispatch.controller import admission
+from dispatch.controller.errors import BadRequest
+from dispatch.controller.spec import OPTIONS
 from tests.support.controller import TRUE, serve_controller
 from tests.support.settings import make_settings
 
@@ -55,6 +54,15 @@ async def test_100000_at_once_get_uuids_in_order(controller):
         ({"vram": "8GiB"}, "vram: needs gpus"),
         ({"image": "--privileged"}, "image: must not begin with -"),
         ({"time_limit": 30}, "time_limit: expected a duration with its unit"),
+        ({"mount": ["/a:/b:z"]}, "mount.0: expected two absolute paths"),
+        ({"workdir": "here"}, "workdir: expected an absolute path"),
+        ({"user": "--root"}, "user: expected numbers"),
+        ({"label": ["K"]}, "label: expected NAME=VALUE"),
+        ({"label": {"": "V"}}, "label.: expected a label's name"),
+        ({"labels": {"K": "V"}}, "labels: unknown field; did you mean label?"),
+        ({"shm": 64}, "shm: expected at least 1MB"),
+        ({"pull": "never"}, "pull: expected 'missing' or 'always'"),
+        ({"use_entrypoint": True}, "use_entrypoint: RuntimeEngine is process"),
         ({"name": "x" * 2**21}, "longer than 1MiB"),
     ],
 )
@@ -74,7 +82,7 @@ async def test_what_is_no_list_of_records_is_refused(controller, body):
     ("limit", "words"), [("MAX_CONTAINERS", "containers"), ("MAX_BYTES", "MiB")]
 )
 async def test_a_submission_past_a_limit_is_refused(controller, monkeypatch, limit, words):
-    monkeypatch.setattr(submissions, limit, 100)
+    monkeypatch.setattr(admission, limit, 100)
     _, reply = await controller.try_submit(*[TRUE] * 101)
     assert words in reply["errors"][0]
 
@@ -112,11 +120,15 @@ ANY_JSON = st.recursive(
 )
 
 
-@given(st.dictionaries(st.sampled_from(list(Spec.model_fields)), ANY_JSON, max_size=2))
+FIELDS = ["command", *(option.written for option in OPTIONS)]
+SETTINGS = make_settings()
+
+
+@given(st.dictionaries(st.sampled_from(FIELDS), ANY_JSON, max_size=2))
 def test_any_record_is_either_understood_or_refused_by_field(fields):
     try:
-        spec = Spec.model_validate_json(to_json(TRUE | fields), context=Site("process", ()))
-    except ValidationError as error:
-        assert all(fault["loc"][0] in fields for fault in error.errors())
+        spec = admission.parse_spec(TRUE | fields, SETTINGS)
+    except BadRequest as error:
+        assert all(fault.startswith(tuple(fields)) for fault in error.args)
     else:
         assert spec.record()["runtime_constraints"]["vcpus"] > 0

@@ -35,6 +35,7 @@ const CAUSES = {
   time_limit: "time limit reached",
   bad_image: "bad image",
   start_failed: "could not start",
+  service_unavailable: "a service was unavailable",
   vm_lost: "VM lost",
 };
 

@@ -1,0 +1,132 @@
+"""Checking what users submit. A submission with any fault is refused whole."""
+
+import asyncio
+import hashlib
+import json
+from collections.abc import AsyncIterator, Iterator
+from dataclasses import dataclass, field
+
+from pydantic import ConfigDict, TypeAdapter, ValidationError, with_config
+from pydantic_core import from_json, to_json
+
+from dispatch.config.settings import Settings
+from dispatch.controller.errors import MAX_FAULTS, BadRequest, faults_of
+from dispatch.controller.spec import OPTIONS, Spec
+
+MAX_CONTAINERS = 500_000
+MAX_BYTES = 128 * 2**20
+MAX_LINE = 2**20
+
+_SPEC = TypeAdapter(with_config(ConfigDict(extra="forbid", allow_inf_nan=False))(Spec))
+_FIELDS = ["command", *(option.written for option in OPTIONS)]
+_AS_PAIRS = json.JSONDecoder(object_pairs_hook=tuple, parse_int=str)
+
+
+@dataclass
+class Submission:
+    # Each is a JSON list of [priority, retries, batch, record]: small, and one INSERT.
+    pieces: list[tuple[int, bytes]] = field(default_factory=list)
+    count: int = 0
+    digest: str = ""
+
+
+def parse_spec(record: object, settings: Settings) -> Spec:
+    """Raises BadRequest, naming the field of each fault."""
+    if not isinstance(record, dict):
+        raise BadRequest('expected a record, such as {"command": ["echo", "hello"]}')
+    given = {name: value for name, value in record.items() if value is not None}
+    try:
+        spec = _SPEC.validate_python(given)
+    except ValidationError as error:
+        raise BadRequest(*faults_of(error, _FIELDS)) from None
+    if faults := list(_conflicts(spec, settings)):
+        raise BadRequest(*faults)
+    return spec
+
+
+def _conflicts(spec: Spec, settings: Settings) -> Iterator[str]:
+    """Faults that show only beside another field, or beside the configuration."""
+    engine = settings.containers.runtime_engine
+    if not spec.image and engine != "process":
+        yield f"image: needed, since RuntimeEngine is {engine}"
+    if not spec.use_entrypoint:
+        if not spec.command:
+            yield "command: is required"
+        elif not spec.command[0]:
+            yield "command: the program's name is empty"
+    elif engine == "process":
+        yield "use_entrypoint: RuntimeEngine is process, which runs no image"
+    for name in ("vram", "gpu_stack"):
+        if getattr(spec, name) and not spec.gpus:
+            yield f"{name}: needs gpus of 1 or more"
+    if unknown := [name for name in spec.secrets if name not in settings.secrets]:
+        yield f"secret: Dispatch.Secrets has no {unknown[0][:100]!r}"
+
+
+async def read_submission(
+    chunks: AsyncIterator[bytes], settings: Settings, batch: str | None
+) -> Submission:
+    """Checks JSON Lines a chunk at a time, so that the loop serves others in between."""
+    submission, faults, digest, number = Submission(), [], hashlib.sha256(to_json(batch)), 0
+    async for lines in _split_lines(chunks):
+        rows = []
+        for line in lines:
+            number += 1
+            digest.update(line + b"\n")
+            if not line.strip():
+                continue
+            try:
+                spec = parse_spec(_decode(line), settings)
+            except BadRequest as error:
+                faults += [f"line {number}: {fault}" for fault in error.args]
+            else:
+                spec.batch = spec.batch if batch is None else batch
+                stored = _SPEC.dump_json(spec, exclude_defaults=True).decode()
+                rows.append((spec.priority, spec.retries, spec.batch, stored))
+            if len(faults) >= MAX_FAULTS:
+                raise BadRequest(*faults[:MAX_FAULTS])
+        if rows:
+            submission.pieces.append((len(rows), to_json(rows)))
+        submission.count += len(rows)
+        if submission.count > MAX_CONTAINERS:
+            raise BadRequest(f"more than {MAX_CONTAINERS:,} containers: submit them in parts")
+        await asyncio.sleep(0)
+    if faults or not submission.count:
+        raise BadRequest(*faults or ["there is no container in it"])
+    submission.digest = digest.hexdigest()
+    return submission
+
+
+def _decode(line: bytes) -> object:
+    try:
+        record = from_json(line)
+    except ValueError as error:
+        raise BadRequest(f"not valid JSON: {error}".replace("line 1 column", "column")) from None
+    if isinstance(record, dict) and (keys := [*_repeated_keys(_AS_PAIRS.decode(line.decode()))]):
+        raise BadRequest(*(f"{key}: written twice" for key in keys))
+    return record
+
+
+def _repeated_keys(pairs: tuple[tuple[str, object], ...]) -> Iterator[str]:
+    """A JSON parser would silently keep the last value."""
+    seen = set()
+    for key, value in pairs:
+        if key in seen:
+            yield key[:100]
+        seen.add(key)
+        if isinstance(value, tuple):
+            yield from (f"{key[:100]}.{inner}" for inner in _repeated_keys(value))
+
+
+async def _split_lines(chunks: AsyncIterator[bytes]) -> AsyncIterator[list[bytes]]:
+    rest, size, number = b"", 0, 1
+    async for chunk in chunks:
+        size += len(chunk)
+        if size > MAX_BYTES:
+            raise BadRequest(f"more than {MAX_BYTES // 2**20}MiB: submit it in parts")
+        *lines, rest = (rest + chunk).split(b"\n")
+        if len(lines[0] if lines else rest) > MAX_LINE:
+            raise BadRequest(f"line {number}: longer than {MAX_LINE // 2**20}MiB")
+        number += len(lines)
+        yield lines
+    yield [rest]
