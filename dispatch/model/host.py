@@ -43,6 +43,7 @@ class Process:
     output_size: int = 0  # final once it has exited
     ending: Ending | None = None  # set once it has exited
     stuck: bool = False  # it has outlived SIGKILL
+    image_digest: str = ""  # such as sha256:..., once the image is on the VM
 
 
 @dataclass(frozen=True, slots=True)

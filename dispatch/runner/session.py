@@ -18,7 +18,7 @@ from .daemons import Daemons
 from .detach import drain
 from .files import read_json
 from .orphan import ensure_watchdog
-from .processes import Identity, identify
+from .processes import BOOT, Identity, identify
 from .pulses import Pulses
 from .reaper import become_subreaper, reap
 from .spares import Spares
@@ -150,6 +150,7 @@ class Session:
             "processes": self._attempts.describe(),
             "daemons": self._daemons.describe(),
             "broken": "; ".join(filter(None, [self._gpu_fault, *health.faults(self._vm)])),
+            "boot_id": BOOT,
         }
         self._announced = False
         return {"report": report, "edition": self._edition}

@@ -3,6 +3,7 @@
 import os
 import shutil
 import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -98,3 +99,8 @@ async def test_a_vm_without_python_says_so(vm):
     vm.install("python3", "echo 'python3: not found' >&2; exit 127")
     with pytest.raises(HostRefused, match="the runner does not start: python3: not found"):
         await vm.host.probe()
+
+
+async def test_a_report_names_the_kernels_boot(vm):
+    boot_id = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    assert (await vm.host.probe()).boot_id == boot_id

@@ -24,7 +24,7 @@ class Podman:
 
     def __init__(self):
         self.image = f"localhost/dispatch-test-{secrets.token_hex(6)}:latest"
-        self.layer = _busybox_tar(self.image)
+        self.layer = busybox_tar(self.image)
         self("import", "-", self.image, stdin=self.layer)
 
     def __call__(self, *arguments, stdin=b""):
@@ -38,7 +38,7 @@ class Podman:
         return [each["Names"][0] for each in listed if each["Image"] == self.image]
 
 
-def _busybox_tar(stamp):
+def busybox_tar(stamp):
     busybox = require("busybox", "busybox-static")
     if b"ld-linux" in Path(busybox).read_bytes()[:4096]:
         pytest.skip("needs a static busybox (Debian package busybox-static)")

@@ -119,6 +119,7 @@ def read_report(result: object) -> Report:
         tuple(map(_checked_process, report.processes)),
         tuple(map(_checked_daemon, report.daemons)),
         _text(report.broken),
+        _text(report.boot_id),
     )
 
 
