@@ -51,7 +51,7 @@ def cloudtest(settings: Settings, type_name: str | None, image: str) -> None:
 def _choose(settings: Settings, name: str | None) -> InstanceType:
     types = settings.instance_types
     if name is None:
-        return min(types.values(), key=lambda kind: (kind.price, kind.name))
+        return min(types.values(), key=lambda it: (it.price, it.name))
     if name not in types:
         raise click.BadParameter(f"{name!r} is none of {', '.join(types)}", param_hint="--type")
     return types[name]

@@ -58,7 +58,10 @@ class Order:
 
 
 class CloudError(Exception):
-    """In the cloud's words, with no secret. Of this kind alone, the call may have taken effect."""
+    """In the cloud's words, with no secret.
+
+    After a plain CloudError the call may have taken effect. After a subclass it has not.
+    """
 
 
 class RateLimited(CloudError):

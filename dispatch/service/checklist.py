@@ -20,7 +20,7 @@ from dispatch.model.text import printable
 
 T = TypeVar("T")
 
-FIRST_PAUSE, LONGEST_PAUSE = 0.05, 5.0
+FIRST_PAUSE, MAX_PAUSE = 0.05, 5.0
 EXPLAIN_AFTER = 3.0  # a shorter wait needs no explaining
 
 
@@ -99,8 +99,8 @@ class Checklist:
     def note(self, text: str) -> None:
         self._line("", text)
 
-    async def retry(self, attempt: Callable[[], Awaitable[T]], patience: float) -> T:
-        """Until it works, or the step has taken `patience` seconds. Tells each new obstacle."""
+    async def retry(self, attempt: Callable[[], Awaitable[T]], timeout: float) -> T:
+        """Until it works, or the step has taken `timeout` seconds. Tells each new obstacle."""
         pause, told = FIRST_PAUSE, ""
         while True:
             try:
@@ -109,14 +109,14 @@ class Checklist:
                 raise
             except (CloudError, HostError, NotYet) as error:
                 waited = self._now() - self._started
-                if waited >= patience:
+                if waited >= timeout:
                     raise
                 if waited >= EXPLAIN_AFTER and str(error) != told:
                     told = str(error)
                     self._line("wait", f"{self._step}: {error}")
                 asked = error.retry_after if isinstance(error, RateLimited) else None
-            await asyncio.sleep(min(max(pause, asked or 0), patience - waited))
-            pause = min(pause * 2, LONGEST_PAUSE)
+            await asyncio.sleep(min(max(pause, asked or 0), timeout - waited))
+            pause = min(pause * 2, MAX_PAUSE)
 
     def conclude(self) -> bool:
         failed = ", ".join(self._failed)

@@ -16,9 +16,9 @@ from dispatch.model.cloud import (
 
 TIMEOUT = 600.0
 REPEAT_AFTER = 30.0
-FIRST_PAUSE, LONGEST_PAUSE = 0.1, 5.0
-AT_ONCE = 8
-HOPELESS = (BadCredentials, BadRequest)
+FIRST_PAUSE, MAX_PAUSE = 0.1, 5.0
+MAX_CONCURRENT = 8
+PERMANENT_ERRORS = (BadCredentials, BadRequest)
 
 
 def billed(listing: Sequence[Vm]) -> list[Vm]:
@@ -34,10 +34,10 @@ class Teardown:
         self._now = Clock().now
         self._left = set(known)
         self._seen: set[str] = set()
-        self._accepted: dict[str, float] = {}  # when each VM's destroy last was
+        self._accepted: dict[str, float] = {}  # when the cloud last accepted each destroy
         self._errors: list[CloudError] = []  # of this round
         self._told: set[str] = set()
-        self._turns = asyncio.Semaphore(AT_ONCE)
+        self._turns = asyncio.Semaphore(MAX_CONCURRENT)
 
     async def run(self, *, expect_one: bool = False) -> int:
         """How many it destroyed. Raises CloudError, naming those that are left, if it gives up.
@@ -51,26 +51,29 @@ class Teardown:
             lagging = expect_one and not self._seen and asked < started + self._cloud.listing_lag
             if not (self._left or self._errors or lagging):
                 return len(self._accepted)
-            if self._is_hopeless() or self._now() > started + self._cloud.listing_lag + TIMEOUT:
+            if (
+                self._only_permanent_errors()
+                or self._now() > started + self._cloud.listing_lag + TIMEOUT
+            ):
                 raise CloudError(self._failure())
             limits = [e.retry_after or 0 for e in self._errors if isinstance(e, RateLimited)]
             await asyncio.sleep(min(max([pause, *limits]), TIMEOUT))
-            pause = min(pause * 2, LONGEST_PAUSE)
+            pause = min(pause * 2, MAX_PAUSE)
 
     async def _round(self) -> None:
         self._errors = []
         try:
-            self._absorb(await self._cloud.list())
+            self._update(await self._cloud.list())
             if not self._left:
                 await self._cloud.sweep()
         except CloudError as error:
             self._note(error)
         await asyncio.gather(*map(self._destroy, sorted(self._left)))
 
-    def _absorb(self, listing: Sequence[Vm]) -> None:
+    def _update(self, listing: Sequence[Vm]) -> None:
         listed = {vm.id for vm in billed(listing)}
         for vm_id in listed - self._seen:
-            # A cloud that did not yet know a VM took its destroy for one of no such VM.
+            # A cloud that did not know the VM yet will have ignored an earlier destroy.
             self._accepted.pop(vm_id, None)
         self._seen.update(vm.id for vm in listing)
         self._left = listed | (self._left - self._accepted.keys())
@@ -87,9 +90,9 @@ class Teardown:
             self._tell(f"destroying {vm_id}")
             self._accepted[vm_id] = self._now()
 
-    def _is_hopeless(self) -> bool:
+    def _only_permanent_errors(self) -> bool:
         """Waiting would only bring the same refusals."""
-        refusals = sum(isinstance(error, HOPELESS) for error in self._errors)
+        refusals = sum(isinstance(error, PERMANENT_ERRORS) for error in self._errors)
         return refusals == len(self._errors) >= max(len(self._left), 1)
 
     def _failure(self) -> str:

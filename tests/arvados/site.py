@@ -104,7 +104,7 @@ class Site:
         vm = FakeVm(
             id=f"i-{secrets.token_hex(8)}0",
             type=TYPES.get(type_name, TYPES["small"])["ProviderType"],
-            place="subnet-a",
+            location="subnet-a",
             tags={
                 "ArvadosInstanceSetID": set_id,
                 "ArvadosInstanceType": type_name,

@@ -17,16 +17,18 @@ GIB = 2**30
 
 
 def order(provider_type, set_id=SET_ID, tags=(), **changes_to_type):
-    kind = replace(InstanceType("small", provider_type, 2, 8 * GIB, 0.1), **changes_to_type)
+    instance_type = replace(
+        InstanceType("small", provider_type, 2, 8 * GIB, 0.1), **changes_to_type
+    )
     secret = secrets.token_hex(20)
     ours = {
         "ArvadosInstanceSetID": set_id,
-        "ArvadosInstanceType": kind.name,
+        "ArvadosInstanceType": instance_type.name,
         "ArvadosIdleBehavior": "run",
         "ArvadosInstanceSecret": secret,
     }
     script = f"#!/bin/sh\n: {secret} 'é & <ü> + %20'\n"
-    return Order(secrets.token_hex(16), kind, ours | dict(tags), script, PUBLIC_KEY)
+    return Order(secrets.token_hex(16), instance_type, ours | dict(tags), script, PUBLIC_KEY)
 
 
 def driver(cloud_vms, set_id=SET_ID, **sections):

@@ -190,7 +190,7 @@ async def test_a_config_that_cannot_work_is_explained(fake, connect, image, para
 
 
 @pytest.mark.parametrize(
-    ("refusal", "kind"),
+    ("refusal", "error_type"),
     [
         (error(409, "SkuNotAvailable", "Capacity Restrictions limit this size."), NoCapacity),
         (error(409, "OverconstrainedZonalAllocationRequest"), NoCapacity),
@@ -208,11 +208,11 @@ async def test_a_config_that_cannot_work_is_explained(fake, connect, image, para
         (error(403, "RequestDisallowedByPolicy", "Policy 'Limit sizes'."), BadRequest),
     ],
 )
-async def test_refusals_are_sorted(fake, cloud, refusal, kind):
+async def test_refusals_are_sorted(fake, cloud, refusal, error_type):
     fake.upon("create", refusal)
     with pytest.raises(CloudError) as raised:
         await cloud.create(order(fake.small))
-    assert type(raised.value) is kind
+    assert type(raised.value) is error_type
 
 
 async def test_sizes_of_one_family_share_a_quota(cloud):

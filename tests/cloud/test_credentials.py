@@ -113,7 +113,7 @@ async def test_region_and_subscription_may_come_from_variables(fake, connect, mo
 
 
 @only("ec2")
-async def test_a_mended_credentials_file_is_read_again(fake, connect, tmp_path):
+async def test_a_fixed_credentials_file_is_read_again(fake, connect, tmp_path):
     cloud = connect(**BLANK)
     file = tmp_path / ".aws/credentials"
     file.parent.mkdir()

@@ -170,7 +170,7 @@ async def test_a_vm_is_not_listed_while_the_cloud_may_yet_fail_to_make_it(fake, 
 
 
 @pytest.mark.parametrize(
-    ("stage", "kind"),
+    ("stage", "error_type"),
     [
         (lambda fake: setattr(fake, "quota", 0), QuotaExceeded),
         (lambda fake: fake.group_quota_reached.add(fake.small), FamilyQuotaExceeded),
@@ -179,14 +179,14 @@ async def test_a_vm_is_not_listed_while_the_cloud_may_yet_fail_to_make_it(fake, 
         (lambda fake: setattr(fake, "image", "") or setattr(fake, "images", ()), BadRequest),
     ],
 )
-async def test_a_refusal_has_its_kind_is_not_repeated_and_leaves_nothing(
-    fake, connect, stage, kind
+async def test_a_refusal_has_its_type_is_not_repeated_and_leaves_nothing(
+    fake, connect, stage, error_type
 ):
     cloud = connect(DriverParameters={"PublicIP": True})
     fake.operations_take = 2
     stage(fake)
 
-    assert isinstance(await failure(cloud.create(order(fake.small, added_scratch=GIB))), kind)
+    assert isinstance(await failure(cloud.create(order(fake.small, added_scratch=GIB))), error_type)
 
     assert (fake.count("create") or fake.count("DescribeImages")) == 1
     assert fake.resources() == []
@@ -235,7 +235,7 @@ async def test_what_the_cloud_quotes_back_is_made_fit_to_show(fake, cloud):
     words = str(await failure(cloud.create(wanted)))
 
     assert "bad [2J value [hidden] [hidden]" in words
-    assert "token-" not in words and len(words) <= errors.MAX_WORDS
+    assert "token-" not in words and len(words) <= errors.MAX_MESSAGE
 
 
 async def test_a_long_retry_after_is_passed_on_and_not_waited_for(fake, cloud):
@@ -314,23 +314,23 @@ async def test_pages_that_go_round_in_a_circle_are_refused(fake, cloud):
 
 
 @only("ec2", "gce")
-class TestSeveralPlaces:
+class TestSeveralSubnetsOrZones:
     @pytest.fixture
-    def places(self, fake):
+    def locations(self, fake):
         return (
             ["subnet-a", "subnet-b"] if fake.driver == "ec2" else ["us-central1-a", "us-central1-b"]
         )
 
     @pytest.fixture
-    def cloud(self, connect, places):
-        return connect(DriverParameters={"SubnetID": places, "Zone": places})
+    def cloud(self, connect, locations):
+        return connect(DriverParameters={"SubnetID": locations, "Zone": locations})
 
-    async def test_the_next_is_tried_and_then_kept_to(self, fake, cloud, places):
-        fake.sold_out.add((fake.small, places[0]))
+    async def test_the_next_is_tried_and_then_kept_to(self, fake, cloud, locations):
+        fake.sold_out.add((fake.small, locations[0]))
 
         vms = [await cloud.create(order(fake.small)) for _ in range(2)]
 
-        assert [fake.vms[vm.id].place for vm in vms] == [places[1]] * 2
+        assert [fake.vms[vm.id].location for vm in vms] == [locations[1]] * 2
         assert fake.count("create") == 3
         assert len(await cloud.list()) == 2
 
@@ -344,13 +344,13 @@ class TestSeveralPlaces:
         assert type(await failure(cloud.create(order(fake.small)))) is QuotaExceeded
         assert fake.count("create") == 1
 
-    async def test_an_order_in_doubt_goes_nowhere_else(self, fake, cloud, places):
+    async def test_an_order_in_doubt_goes_nowhere_else(self, fake, cloud, locations):
         wanted = order(fake.small)
         fake.upon("create", *[LOSE_REPLY] * wire.ATTEMPTS)
         await failure(cloud.create(wanted))
-        fake.sold_out.add((fake.large, places[0]))
+        fake.sold_out.add((fake.large, locations[0]))
         await cloud.create(order(fake.large))
 
         await cloud.create(wanted)
 
-        assert [vm.place for vm in fake.vms.values() if vm.type == fake.small] == [places[0]]
+        assert [vm.location for vm in fake.vms.values() if vm.type == fake.small] == [locations[0]]

@@ -119,7 +119,7 @@ async def test_a_key_pair_that_was_deleted_is_imported_again(fake, cloud):
 
 
 @pytest.mark.parametrize(
-    ("code", "message", "kind", "subnets_tried"),
+    ("code", "message", "error_type", "subnets_tried"),
     [
         ("InsufficientFreeAddressesInSubnet", "Full.", QuotaExceeded, 3),
         ("InsufficientVolumeCapacity", "None.", DiskQuotaExceeded, 3),
@@ -133,13 +133,13 @@ async def test_a_key_pair_that_was_deleted_is_imported_again(fake, cloud):
         ("InvalidParameterValue", "Invalid value 'm5' for InstanceType.", BadRequest, 1),
     ],
 )
-async def test_refusals_are_sorted(fake, connect, code, message, kind, subnets_tried):
+async def test_refusals_are_sorted(fake, connect, code, message, error_type, subnets_tried):
     fake.upon("create", *[error(400, code, message)] * 3)
 
     with pytest.raises(CloudError) as raised:
         await connect(DriverParameters=SUBNETS).create(order(fake.small))
 
-    assert (type(raised.value), str(raised.value)) == (kind, f"{code}: {message}")
+    assert (type(raised.value), str(raised.value)) == (error_type, f"{code}: {message}")
     assert fake.count("create") == subnets_tried
 
 

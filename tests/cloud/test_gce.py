@@ -97,7 +97,7 @@ async def test_networks_go_by_name_or_path(fake, connect, parameters, interface)
 
 
 @pytest.mark.parametrize(
-    ("refusal", "kind"),
+    ("refusal", "error_type"),
     [
         (error(403, "quotaExceeded", "Quota 'NVIDIA_L4_GPUS' exceeded."), GpuQuotaExceeded),
         (error(403, "quotaExceeded", "Quota 'CPUS_ALL_REGIONS' exceeded."), VcpuQuotaExceeded),
@@ -116,8 +116,8 @@ async def test_networks_go_by_name_or_path(fake, connect, parameters, interface)
         (error(400, "invalid", "Invalid value for field 'resource.disks[0]'."), BadRequest),
     ],
 )
-async def test_refusals_are_sorted(fake, cloud, refusal, kind):
+async def test_refusals_are_sorted(fake, cloud, refusal, error_type):
     fake.upon("create", refusal)
     with pytest.raises(CloudError) as raised:
         await cloud.create(order(fake.small))
-    assert type(raised.value) is kind
+    assert type(raised.value) is error_type

@@ -34,7 +34,7 @@ def service(fake, serve):  # noqa: F811
         Containers={"RuntimeEngine": "process", "CloudVMs": cloud_vms},
         InstanceTypes={
             "cheap": {"ProviderType": fake.small, "Price": 0.10, **size},
-            "dearer": {"ProviderType": fake.large, "Price": 0.12, **size},
+            "costly": {"ProviderType": fake.large, "Price": 0.12, **size},
         },
     )
     service.program = patched(SHORT_PAUSES)

@@ -39,9 +39,9 @@ async def test_every_type_of_the_config_can_be_ordered(fake):
     fake.image = settings.containers.cloud_vms.image_id
     cloud = make_cloud(settings, SET_ID)
 
-    for kind in settings.instance_types.values():
+    for instance_type in settings.instance_types.values():
         vm = await cloud.create(
-            Tagging(settings, SET_ID).order(kind, PUBLIC_KEY, Random(kind.name))
+            Tagging(settings, SET_ID).order(instance_type, PUBLIC_KEY, Random(instance_type.name))
         )
         assert fake.vms[vm.id].scratch_gib, "the script needs a disk"
     await cloud.close()

@@ -16,7 +16,7 @@ from dispatch.cloud.ec2.api import Ec2Dialect
 from dispatch.cloud.ec2.instances import Instance as Ec2Instance
 from dispatch.cloud.gce.api import GceDialect
 from dispatch.cloud.gce.instances import Instance as GceInstance
-from dispatch.cloud.remote.errors import MAX_WORDS
+from dispatch.cloud.remote.errors import MAX_MESSAGE
 from dispatch.cloud.remote.replies import read
 from dispatch.cloud.remote.wire import Reply
 from dispatch.config.driver_parameters import DriverParameters
@@ -52,7 +52,7 @@ def reply(body, status=200, retry_after=""):
 def test_any_refusal_can_be_shown(dialect, body, status, retry_after):
     refusal = dialect(DriverParameters()).refusal(reply(body, status, retry_after))
     words = str(refusal.as_error())
-    assert words.isprintable() and len(words) <= MAX_WORDS
+    assert words.isprintable() and len(words) <= MAX_MESSAGE
     assert 0 <= (refusal.retry_after or 0) <= 3600
 
 

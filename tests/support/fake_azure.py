@@ -56,7 +56,12 @@ class FakeAzure(FakeCloud):
 
     def resources(self):
         with self.lock:
-            return sorted([*self.vms, *(name for kind in self.parts.values() for name in kind)])
+            return sorted(
+                [
+                    *self.vms,
+                    *(name for resource_type in self.parts.values() for name in resource_type),
+                ]
+            )
 
     def stop(self, vm_id):
         self.halt(self.vms[vm_id], "ProvisioningState/succeeded PowerState/stopped")
@@ -92,12 +97,12 @@ class FakeAzure(FakeCloud):
             return "statuses", lambda: self._page(call, list(map(self._status, self.vms.values())))
         if not (match := re.fullmatch(rf"{GROUP}/([^/]+/[^/]+)/?([^/]*)", call.path)):
             raise error(404, "ResourceGroupNotFound", "The resource group could not be found.")
-        kind, name = match.groups()
+        resource_type, name = match.groups()
         verb = call.method if name else "LIST"
-        if kind == VMS:
+        if resource_type == VMS:
             return NAMES[verb], partial(getattr(self, f"_{verb.lower()}_vm"), call, name)
-        answer = partial(getattr(self, f"_{verb.lower()}_part"), call, kind, name)
-        return f"{verb} {kind.partition('/')[2]}", answer
+        answer = partial(getattr(self, f"_{verb.lower()}_part"), call, resource_type, name)
+        return f"{verb} {resource_type.partition('/')[2]}", answer
 
     def _log_in(self, call):
         if call.path.startswith("/metadata/identity/"):
@@ -160,7 +165,7 @@ class FakeAzure(FakeCloud):
         return FakeVm(
             id=name,
             type=properties["hardwareProfile"]["vmSize"],
-            place=_ip(nic)["subnet"]["id"],
+            location=_ip(nic)["subnet"]["id"],
             tags=body["tags"],
             user_data=base64.b64decode(system["customData"]).decode(),
             key="".join(key["keyData"] for key in keys),
@@ -205,9 +210,9 @@ class FakeAzure(FakeCloud):
     def _remove(self, name):
         vm = self.vms.pop(name)
         self.halt(vm, "deleted")
-        for kind, part, options in self._parts_of(vm):
+        for resource_type, part, options in self._parts_of(vm):
             if options.get("deleteOption") == "Delete":
-                del self.parts[kind][part]
+                del self.parts[resource_type][part]
 
     def _parts_of(self, vm):
         storage = vm.request["properties"]["storageProfile"]
@@ -218,35 +223,44 @@ class FakeAzure(FakeCloud):
             parts.append((ADDRESSES, _name(address["id"]), address.get("properties", {})))
         return [*parts, (NICS, _name(nic["id"]), nic["properties"])]
 
-    def _put_part(self, call, kind, name):
-        body = check_azure(call.json, "network", SCHEMAS[kind])
-        if kind == NICS and (subnet := _ip(body)["subnet"]["id"]) != SUBNET:
+    def _put_part(self, call, resource_type, name):
+        body = check_azure(call.json, "network", SCHEMAS[resource_type])
+        if resource_type == NICS and (subnet := _ip(body)["subnet"]["id"]) != SUBNET:
             raise error(400, "InvalidResourceReference", f"Resource {subnet} was not found.")
-        self.parts[kind][name] = body
+        self.parts[resource_type][name] = body
         if self.operations_take:
-            return self._begin(201, self._describe_part(kind, name))
-        return Answer(201, self._describe_part(kind, name))
+            return self._begin(201, self._describe_part(resource_type, name))
+        return Answer(201, self._describe_part(resource_type, name))
 
-    def _describe_part(self, kind, name):
-        body = self.parts[kind][name]
-        part = {"location": "centralus", **body, "id": f"{AS_CREATED}/{kind}/{name}", "name": name}
+    def _describe_part(self, resource_type, name):
+        body = self.parts[resource_type][name]
+        part = {
+            "location": "centralus",
+            **body,
+            "id": f"{AS_CREATED}/{resource_type}/{name}",
+            "name": name,
+        }
         part["properties"] = properties = dict(body["properties"])
-        vm = self._vm_using(kind, name)
-        if kind == DISKS:
+        vm = self._vm_using(resource_type, name)
+        if resource_type == DISKS:
             owner = {"managedBy": f"{GROUP}/{VMS}/{vm.id}"} if vm else {}
             return check_azure(part | owner, "compute", "Disk")
-        if kind == NICS and vm:
+        if resource_type == NICS and vm:
             properties["virtualMachine"] = {"id": f"{GROUP}/{VMS}/{vm.id}"}
             address = {} if vm.unlisted_for else {"privateIPAddress": vm.private_address}
             properties["ipConfigurations"] = [{"properties": _ip(body) | address}]
-        if kind == ADDRESSES and (nic := self._nic_using(name)):
+        if resource_type == ADDRESSES and (nic := self._nic_using(name)):
             properties["ipConfiguration"] = {"id": f"{GROUP}/{NICS}/{nic}/ipConfigurations/ip1"}
             properties["ipAddress"] = vm.public_address if vm else "203.0.113.255"
-        return check_azure(part, "network", SCHEMAS[kind])
+        return check_azure(part, "network", SCHEMAS[resource_type])
 
-    def _vm_using(self, kind, name):
+    def _vm_using(self, resource_type, name):
         vm = self.vms.get(name.rpartition("-")[0])
-        return vm if vm and any(part[:2] == (kind, name) for part in self._parts_of(vm)) else None
+        return (
+            vm
+            if vm and any(part[:2] == (resource_type, name) for part in self._parts_of(vm))
+            else None
+        )
 
     def _nic_using(self, address):
         for name, nic in self.parts[NICS].items():
@@ -254,18 +268,20 @@ class FakeAzure(FakeCloud):
                 return name
         return None
 
-    def _list_part(self, call, kind, name):
-        return self._page(call, [self._describe_part(kind, name) for name in self.parts[kind]])
+    def _list_part(self, call, resource_type, name):
+        return self._page(
+            call, [self._describe_part(resource_type, name) for name in self.parts[resource_type]]
+        )
 
-    def _get_part(self, call, kind, name):
-        if name not in self.parts[kind]:
+    def _get_part(self, call, resource_type, name):
+        if name not in self.parts[resource_type]:
             raise error(404, "ResourceNotFound", f"The Resource '{name}' was not found.")
-        return Answer(200, self._describe_part(kind, name))
+        return Answer(200, self._describe_part(resource_type, name))
 
-    def _delete_part(self, call, kind, name):
-        if self._vm_using(kind, name) or self._nic_using(name):
+    def _delete_part(self, call, resource_type, name):
+        if self._vm_using(resource_type, name) or self._nic_using(name):
             raise error(400, "InUse", f"{name} is in use and cannot be deleted.")
-        return self._begin(202, "") if self.parts[kind].pop(name, None) else Answer(204)
+        return self._begin(202, "") if self.parts[resource_type].pop(name, None) else Answer(204)
 
 
 def _name(resource_id):

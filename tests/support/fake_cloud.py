@@ -57,7 +57,7 @@ class Answer(Exception):
 class FakeVm:
     id: str
     type: str
-    place: str  # its subnet or zone
+    location: str  # its subnet or zone
     tags: dict
     user_data: str
     key: str
@@ -90,7 +90,7 @@ class FakeCloud:
         self.lag = 0  # so many listings leave a new VM out, and one more shows it with no address
         self.quota = None  # of VMs
         self.group_quota_reached = set()  # types
-        self.sold_out = set()  # types, and (type, place) pairs
+        self.sold_out = set()  # types, and (type, location) pairs
         self.tokens = set()
         self.token_lifetime = 3600
         self.violations = []
@@ -160,7 +160,7 @@ class FakeCloud:
             return "quota"
         if vm.type in self.group_quota_reached:
             return "group"
-        return "capacity" if self.sold_out & {vm.type, (vm.type, vm.place)} else None
+        return "capacity" if self.sold_out & {vm.type, (vm.type, vm.location)} else None
 
     def boot(self, vm):
         number = next(self.numbers)
@@ -243,9 +243,13 @@ class _Handler(BaseHTTPRequestHandler):
             self.close_connection = True
             return
         text = answer.body if isinstance(answer.body, str) else json.dumps(answer.body)
-        kind = "text/xml" if isinstance(answer.body, str) else "application/json"
+        content_type = "text/xml" if isinstance(answer.body, str) else "application/json"
         self.send_response(answer.status)
-        sized = {"Content-Type": kind, "Content-Length": len(text.encode()), **answer.headers}
+        sized = {
+            "Content-Type": content_type,
+            "Content-Length": len(text.encode()),
+            **answer.headers,
+        }
         for name, value in sized.items():
             self.send_header(name, value)
         self.end_headers()

@@ -131,7 +131,7 @@ class FakeEc2(FakeCloud):
         vm = FakeVm(
             id=f"i-{next(self.numbers):017x}",
             type=request["InstanceType"],
-            place=subnet,
+            location=subnet,
             tags={tag["Key"]: tag["Value"] for tag in request["TagSpecifications"][0]["Tags"]},
             user_data=base64.b64decode(request["UserData"]).decode(),
             key=self.key_pairs[request["KeyName"]][1] if "KeyName" in request else "",
@@ -182,9 +182,9 @@ class FakeEc2(FakeCloud):
             "InstanceType": vm.type,
             "State": {"Name": vm.state},
             "LaunchTime": vm.created_at,
-            "Placement": {"AvailabilityZone": ZONES[vm.place]},
+            "Placement": {"AvailabilityZone": ZONES[vm.location]},
             "InstanceLifecycle": "spot" if vm.spot else None,
-            "SubnetId": vm.place if addressed else None,
+            "SubnetId": vm.location if addressed else None,
             "PrivateIpAddress": vm.private_address if addressed else None,
             "PublicIpAddress": vm.public_address if addressed and vm.public else None,
             "Tags": [{"Key": key, "Value": value} for key, value in vm.tags.items()],
@@ -223,12 +223,14 @@ class FakeEc2(FakeCloud):
         wanted = {condition["Name"]: condition["Values"] for condition in Filters}
         assert wanted["product-description"] == ["Linux/UNIX"]
         changes, complete = [], set()
-        for kind, zone, time, price in sorted(self.spot_prices, key=lambda p: p[2], reverse=True):
-            asked = kind in wanted["instance-type"] and zone in wanted["availability-zone"]
-            if asked and (kind, zone) not in complete:
-                market = {"InstanceType": kind, "AvailabilityZone": zone}
+        for instance_type, zone, time, price in sorted(
+            self.spot_prices, key=lambda p: p[2], reverse=True
+        ):
+            asked = instance_type in wanted["instance-type"] and zone in wanted["availability-zone"]
+            if asked and (instance_type, zone) not in complete:
+                market = {"InstanceType": instance_type, "AvailabilityZone": zone}
                 changes.append({**market, "Timestamp": time, "SpotPrice": f"{price:.6f}"})
             if time <= StartTime:  # the price then in force is the last that EC2 gives
-                complete.add((kind, zone))
+                complete.add((instance_type, zone))
         changes, cursor = self.page(changes, NextToken)
         return {"SpotPriceHistory": changes, "NextToken": cursor}

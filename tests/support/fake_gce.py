@@ -146,7 +146,7 @@ class FakeGce(FakeCloud):
         vm = FakeVm(
             id=f"{body['name']}.{zone}",
             type=body["machineType"].rpartition("/")[2],
-            place=zone,
+            location=zone,
             tags={},
             user_data=metadata["startup-script"],
             key=metadata.get("ssh-keys", "").partition(":")[2],
@@ -181,7 +181,7 @@ class FakeGce(FakeCloud):
         vms = [
             vm
             for vm in self.listed(not cursor)
-            if vm.place == zone
+            if vm.location == zone
             and key in vm.request["labels"]
             and value in (None, vm.request["labels"][key])
         ]
@@ -196,7 +196,7 @@ class FakeGce(FakeCloud):
             interface["accessConfigs"] = [{"natIP": vm.public_address}]
         return {
             **{name: vm.request[name] for name in ("name", "labels", "metadata")},
-            "zone": f"{BASE}/zones/{vm.place}",
+            "zone": f"{BASE}/zones/{vm.location}",
             "machineType": f"{BASE}/{vm.request['machineType']}",
             "status": vm.state.upper(),
             "creationTimestamp": vm.created_at.isoformat(timespec="milliseconds"),

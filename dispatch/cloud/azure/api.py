@@ -11,7 +11,12 @@ from libcloud.common.base import Connection
 
 from dispatch.cloud.azure.login import Login, environment
 from dispatch.cloud.remote import wire
-from dispatch.cloud.remote.errors import Refusal, kind_of_status, kind_of_words, require
+from dispatch.cloud.remote.errors import (
+    Refusal,
+    error_type_of_message,
+    error_type_of_status,
+    require,
+)
 from dispatch.cloud.remote.replies import Record, at, every_page, malformed, poll, read
 from dispatch.config.driver_parameters import DriverParameters
 from dispatch.model import cloud
@@ -19,17 +24,17 @@ from dispatch.model import cloud
 R = TypeVar("R", bound=Record)
 
 
-class Kind(NamedTuple):
-    type: str
+class ResourceType(NamedTuple):
+    name: str
     api_version: str
 
 
-VMS = Kind("Microsoft.Compute/virtualMachines", "2024-07-01")
-DISKS = Kind("Microsoft.Compute/disks", "2024-03-02")
-NICS = Kind("Microsoft.Network/networkInterfaces", "2024-05-01")
-ADDRESSES = Kind("Microsoft.Network/publicIPAddresses", "2024-05-01")
+VMS = ResourceType("Microsoft.Compute/virtualMachines", "2024-07-01")
+DISKS = ResourceType("Microsoft.Compute/disks", "2024-03-02")
+NICS = ResourceType("Microsoft.Network/networkInterfaces", "2024-05-01")
+ADDRESSES = ResourceType("Microsoft.Network/publicIPAddresses", "2024-05-01")
 
-_KINDS: Mapping[str, type[cloud.CloudError]] = {
+_ERROR_TYPES: Mapping[str, type[cloud.CloudError]] = {
     r"^(SkuNotAvailable|\w*AllocationFailed|Overconstrained\w*Request):": cloud.NoCapacity,
     r"^(InvalidParameter|RequestDisallowedByPolicy):": cloud.BadRequest,
     r"^\w*(Authorization|Authentication)": cloud.BadCredentials,
@@ -71,47 +76,52 @@ class AzureDialect:
         except cloud.CloudError:
             outcome = _Outcome()
         code, message = outcome.code or f"HTTP {reply.status}", outcome.message or reply.text
-        kind = kind_of_status(reply.status)
-        if kind not in (cloud.CloudError, cloud.RateLimited):
-            kind = kind_of_words(_KINDS, code, message) or kind
+        error_type = error_type_of_status(reply.status)
+        if error_type not in (cloud.CloudError, cloud.RateLimited):
+            error_type = error_type_of_message(_ERROR_TYPES, code, message) or error_type
             if "Retry-After" in reply.headers:
-                kind = cloud.RateLimited
-        return Refusal(kind, code, message, reply.status, reply.retry_after)
+                error_type = cloud.RateLimited
+        return Refusal(error_type, code, message, reply.status, reply.retry_after)
 
 
 class AzureApi:
-    def __init__(self, line: wire.Wire, parameters: DriverParameters) -> None:
-        self._wire = line
+    def __init__(self, transport: wire.Wire, parameters: DriverParameters) -> None:
+        self._wire = transport
         self._parameters = parameters
 
-    def id_of(self, resource_type: str, name: str = "", group: str = "") -> str:
+    def id_of(self, type_name: str, name: str = "", group: str = "") -> str:
         """A resource's id, or with no name its collection's; in ResourceGroup by default."""
         require(ResourceGroup=self._parameters.resource_group)
         scope = f"{self._subscription()}/resourceGroups/{group or self._parameters.resource_group}"
-        return f"{scope}/providers/{resource_type}/{name}".rstrip("/")
+        return f"{scope}/providers/{type_name}/{name}".rstrip("/")
 
-    async def call(self, method: str, kind: Kind, name: str, body: object = None) -> wire.Reply:
+    async def call(
+        self, method: str, resource_type: ResourceType, name: str, body: object = None
+    ) -> wire.Reply:
         if not re.fullmatch(r"\w[\w.-]*", name):  # or it might name something else in the path
             raise Refusal(cloud.BadRequest, "ResourceNotFound", f"{name} is not a name", 404)
-        path, query = quote(self.id_of(kind.type, name)), {"api-version": kind.api_version}
+        path, query = (
+            quote(self.id_of(resource_type.name, name)),
+            {"api-version": resource_type.api_version},
+        )
         text = None if body is None else json.dumps(body)
         return await self._wire.send(wire.Request(method, path, query, text, method != "GET"))
 
-    async def delete(self, kind: Kind, name: str) -> wire.Reply | None:
+    async def delete(self, resource_type: ResourceType, name: str) -> wire.Reply | None:
         """Starts to delete it, if it exists."""
         try:
-            return await self.call("DELETE", kind, name)
+            return await self.call("DELETE", resource_type, name)
         except Refusal as refusal:
             if refusal.status != 404:
                 raise
             return None
 
-    async def in_group(self, kind: Kind, shape: type[R]) -> Sequence[R]:
-        return await self._collect(quote(self.id_of(kind.type)), kind, shape)
+    async def in_group(self, resource_type: ResourceType, shape: type[R]) -> Sequence[R]:
+        return await self._collect(quote(self.id_of(resource_type.name)), resource_type, shape)
 
     async def statuses(self, shape: type[R]) -> Sequence[R]:
         """Only the list of a whole subscription's VMs can tell their power states."""
-        path = quote(f"{self._subscription()}/providers/{VMS.type}")
+        path = quote(f"{self._subscription()}/providers/{VMS.name}")
         return await self._collect(path, VMS, shape, statusOnly="true")
 
     async def failure(self, started: wire.Reply) -> Refusal | None:
@@ -126,11 +136,13 @@ class AzureApi:
         if end.status == "Succeeded":
             return None
         usual = cloud.CloudError if "Internal" in end.code or not end.code else cloud.BadRequest
-        kind = kind_of_words(_KINDS, end.code, end.message) or usual
-        return Refusal(kind, end.code or end.status, end.message)
+        error_type = error_type_of_message(_ERROR_TYPES, end.code, end.message) or usual
+        return Refusal(error_type, end.code or end.status, end.message)
 
-    async def _collect(self, path: str, kind: Kind, shape: type[R], **query: str) -> Sequence[R]:
-        first = wire.Request("GET", path, {"api-version": kind.api_version, **query})
+    async def _collect(
+        self, path: str, resource_type: ResourceType, shape: type[R], **query: str
+    ) -> Sequence[R]:
+        first = wire.Request("GET", path, {"api-version": resource_type.api_version, **query})
 
         async def fetch(link: str) -> tuple[Sequence[R], str]:
             reply = await self._wire.send(_follow(link) if link else first)

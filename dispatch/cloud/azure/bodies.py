@@ -34,7 +34,7 @@ class Bodies:
         )
         ip: Json = {"subnet": {"id": subnet_id}, "privateIPAllocationMethod": "Dynamic"}
         if self.parameters.public_ip:
-            address_id = self.api.id_of(ADDRESSES.type, f"{self.name}-ip")
+            address_id = self.api.id_of(ADDRESSES.name, f"{self.name}-ip")
             ip["publicIPAddress"] = {"id": address_id, "properties": _GOES_WITH_VM}
         return self._resource(ipConfigurations=[{"name": "ip1", "properties": ip}])
 

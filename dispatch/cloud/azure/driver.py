@@ -8,7 +8,15 @@ from datetime import UTC, datetime
 
 import structlog
 
-from dispatch.cloud.azure.api import ADDRESSES, DISKS, NICS, VMS, AzureApi, AzureDialect, Kind
+from dispatch.cloud.azure.api import (
+    ADDRESSES,
+    DISKS,
+    NICS,
+    VMS,
+    AzureApi,
+    AzureDialect,
+    ResourceType,
+)
 from dispatch.cloud.azure.bodies import Bodies
 from dispatch.cloud.azure.resources import (
     CREATED_AT,
@@ -85,15 +93,15 @@ class AzureCloud(RemoteCloud):
     @cloud_call
     async def sweep(self) -> None:
         """Our VMs take their parts with them. Failed creates and Arvados's VMs do not."""
-        kinds: dict[Kind, type[Part]] = {DISKS: Disk, NICS: Nic}
+        resource_types: dict[ResourceType, type[Part]] = {DISKS: Disk, NICS: Nic}
         if self._parameters.public_ip:
-            kinds[ADDRESSES] = PublicAddress
-        for kind, shape in kinds.items():
-            for part in filter(self._is_left_over, await self._api.in_group(kind, shape)):
+            resource_types[ADDRESSES] = PublicAddress
+        for resource_type, shape in resource_types.items():
+            for part in filter(self._is_left_over, await self._api.in_group(resource_type, shape)):
                 try:
-                    await self._api.delete(kind, part.name)
+                    await self._api.delete(resource_type, part.name)
                 except Refusal as refusal:
-                    if refusal.kind is RateLimited:
+                    if refusal.error_type is RateLimited:
                         raise
                     log.warning("cannot delete a leftover", Name=part.name, error=str(refusal))
                 else:
@@ -103,7 +111,7 @@ class AzureCloud(RemoteCloud):
         if not part.name.startswith(self._prefix) or part.user or not part.created_at:
             return False
         age = (datetime.now(UTC) - part.created_at).total_seconds()
-        in_use_soon = part.name.rpartition("-")[0] in self._under_way
+        in_use_soon = part.name.rpartition("-")[0] in self._being_created
         return age > self._parameters.delete_dangling_resources_after and not in_use_soon
 
     async def _find(self, name: str) -> Machine | None:
@@ -127,7 +135,7 @@ class AzureCloud(RemoteCloud):
             machine = bodies.machine(order, image, self._key_for(order), nic_id)
             started = await self._api.call("PUT", VMS, name, machine)
         except Refusal as refusal:
-            if refusal.kind is not CloudError:
+            if refusal.error_type is not CloudError:
                 await self._discard_parts(name)
             raise
         with after_acceptance():
@@ -137,8 +145,8 @@ class AzureCloud(RemoteCloud):
             raise failure
         return read(Machine, started)
 
-    async def _put_part(self, kind: Kind, name: str, body: object) -> str:
-        started = await self._api.call("PUT", kind, name, body)
+    async def _put_part(self, resource_type: ResourceType, name: str, body: object) -> str:
+        started = await self._api.call("PUT", resource_type, name, body)
         if failure := await self._api.failure(started):
             raise failure
         return read(Part, started).id

@@ -13,7 +13,7 @@ from libcloud.common.aws import SignedAWSConnection
 from libcloud.common.base import Connection
 
 from dispatch.cloud.remote import wire
-from dispatch.cloud.remote.errors import Refusal, fit_to_show, kind_of_status, require
+from dispatch.cloud.remote.errors import Refusal, error_type_of_status, fit_to_show, require
 from dispatch.cloud.remote.replies import every_page, malformed
 from dispatch.config.driver_parameters import DriverParameters
 from dispatch.model import cloud
@@ -32,7 +32,7 @@ _CODES: Mapping[type[cloud.CloudError], str] = {
     cloud.BadCredentials: "AuthFailure UnauthorizedOperation InvalidClientTokenId ExpiredToken "
     "RequestExpired SignatureDoesNotMatch",
 }
-_KINDS = {code: kind for kind, codes in _CODES.items() for code in codes.split()}
+_ERROR_TYPES = {code: error_type for error_type, codes in _CODES.items() for code in codes.split()}
 
 
 class _SignedConnection(SignedAWSConnection):
@@ -74,10 +74,10 @@ class Ec2Dialect:
             root = Element("")
         code = root.findtext(".//Code") or f"HTTP {reply.status}"
         message = root.findtext(".//Message") or reply.text
-        kind = _KINDS.get(code) or kind_of_status(reply.status)
+        error_type = _ERROR_TYPES.get(code) or error_type_of_status(reply.status)
         if code == "Unsupported" and "requested instance type" in message:
-            kind = cloud.NoCapacity
-        return Refusal(kind, code, message, reply.status, reply.retry_after)
+            error_type = cloud.NoCapacity
+        return Refusal(error_type, code, message, reply.status, reply.retry_after)
 
     def _keys(self) -> tuple[str, str, str]:
         secret = self._parameters.secret_access_key.get_secret_value()
@@ -96,8 +96,8 @@ class Ec2Dialect:
 
 
 class Ec2Api:
-    def __init__(self, line: wire.Wire) -> None:
-        self._wire = line
+    def __init__(self, transport: wire.Wire) -> None:
+        self._wire = transport
 
     async def call(self, action: str, **arguments: object) -> Element:
         form = urlencode({"Action": action, "Version": VERSION, **dict(_flatten("", arguments))})
@@ -148,7 +148,7 @@ def is_local_to_subnet(refusal: Refusal) -> bool:
     if refusal.code.startswith("InvalidParameter"):
         return bool(re.search(r"subnet|free IPv[46] addresses", refusal.message, re.IGNORECASE))
     return (
-        refusal.kind is cloud.NoCapacity
+        refusal.error_type is cloud.NoCapacity
         or refusal.code in ("Unsupported", "InsufficientVolumeCapacity")
         or "Subnet" in refusal.code
     )

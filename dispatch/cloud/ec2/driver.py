@@ -15,7 +15,7 @@ from dispatch.cloud.ec2.instances import Instance
 from dispatch.cloud.ec2.spot_prices import SpotPrices
 from dispatch.cloud.remote.base import RemoteCloud, scratch_gib
 from dispatch.cloud.remote.errors import Refusal, cloud_call
-from dispatch.cloud.remote.places import Places
+from dispatch.cloud.remote.failover import Failover
 from dispatch.cloud.remote.replies import malformed
 from dispatch.config.settings import Settings
 from dispatch.model.cloud import Order, Tag, Vm
@@ -35,9 +35,9 @@ class Ec2Cloud(RemoteCloud):
         self._api = Ec2Api(self._wire)
         self._prices = SpotPrices(self._api, parameters.spot_price_update_interval)
         self._key_pairs: dict[str, str] = {}
-        self._lasting_volumes: Mapping[str, str] | None = None
+        self._retained_volumes: Mapping[str, str] | None = None
         subnets = parameters.subnet_id or ("",)  # blank: a default subnet of EC2's choice
-        self._subnets = Places(subnets, is_local_to_subnet)
+        self._subnets = Failover(subnets, is_local_to_subnet)
 
         # For the metrics. Every series is there from the start, as a zero.
         self._no_instances = dict.fromkeys(("", *subnets), 0)
@@ -61,8 +61,8 @@ class Ec2Cloud(RemoteCloud):
         reraise=True,
     )
     async def create(self, order: Order) -> Vm:
-        if self._lasting_volumes is None:
-            self._lasting_volumes = await images.lasting_volumes(self._api, self._config.image_id)
+        if self._retained_volumes is None:
+            self._retained_volumes = await images.retained_volumes(self._api, self._config.image_id)
         key = self._key_for(order)
         if key and key not in self._key_pairs:
             self._key_pairs[key] = await key_pairs.find_or_import(self._api, key)
@@ -166,10 +166,14 @@ class Ec2Cloud(RemoteCloud):
         return launch
 
     def _volumes(self, instance_type: InstanceType) -> Sequence[object]:
-        volumes = {name: {"VolumeSize": gib} for name, gib in (self._lasting_volumes or {}).items()}
+        volumes = {
+            name: {"VolumeSize": gib} for name, gib in (self._retained_volumes or {}).items()
+        }
         if size := scratch_gib(instance_type):
-            kind = self._parameters.ebs_volume_type
-            volumes[SCRATCH_DEVICE] = {"VolumeSize": str(size), "VolumeType": kind}
+            volumes[SCRATCH_DEVICE] = {
+                "VolumeSize": str(size),
+                "VolumeType": self._parameters.ebs_volume_type,
+            }
         return [
             {"DeviceName": name, "Ebs": {**volume, "DeleteOnTermination": True}}
             for name, volume in volumes.items()

@@ -8,7 +8,7 @@ from dispatch.cloud.remote.errors import Refusal
 log = structlog.get_logger()
 
 
-async def lasting_volumes(api: Ec2Api, image_id: str) -> dict[str, str]:
+async def retained_volumes(api: Ec2Api, image_id: str) -> dict[str, str]:
     """The size, by device, of each that outlives an instance unless its launch says otherwise."""
     if not image_id.startswith("ami-"):
         return {}  # only a launch can resolve an alias

@@ -29,7 +29,7 @@ async def find_or_import(api: Ec2Api, public_key: str) -> str:
 def is_missing(error: BaseException) -> bool:
     """Whether a launch was refused for want of its key pair, and surely made nothing."""
     refused = (BadRequest, "InvalidKeyPair.NotFound")
-    return isinstance(error, Refusal) and (error.kind, error.code) == refused
+    return isinstance(error, Refusal) and (error.error_type, error.code) == refused
 
 
 def fingerprints(public_key: str) -> list[str]:

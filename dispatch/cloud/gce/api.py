@@ -17,9 +17,9 @@ from libcloud.common.base import Connection
 from dispatch.cloud.remote import wire
 from dispatch.cloud.remote.errors import (
     Refusal,
+    error_type_of_message,
+    error_type_of_status,
     fit_to_show,
-    kind_of_status,
-    kind_of_words,
     require,
 )
 from dispatch.cloud.remote.replies import Record, at, poll, read
@@ -30,7 +30,7 @@ URL = "https://compute.googleapis.com"
 SCOPES = ["https://www.googleapis.com/auth/cloud-platform"]
 
 # Throttling and quota are 403s, like a lack of permission.
-_KINDS: Mapping[str, type[cloud.CloudError]] = {
+_ERROR_TYPES: Mapping[str, type[cloud.CloudError]] = {
     r"^\w*(RateLimitExceeded|RATE_(LIMIT_)?EXCEEDED):": cloud.RateLimited,
     r"^QUOTA_?EXCEEDED:.*Quota 'CPUS_ALL_REGIONS": cloud.VcpuQuotaExceeded,
     r"^QUOTA_?EXCEEDED:.*Quota '\w*CPUS": cloud.FamilyQuotaExceeded,
@@ -106,8 +106,8 @@ class GceDialect:
 
 
 class GceApi:
-    def __init__(self, line: wire.Wire, project: str) -> None:
-        self._wire = line
+    def __init__(self, transport: wire.Wire, project: str) -> None:
+        self._wire = transport
         self._project = project
 
     async def get(self, zone: str, *path: str, **query: str) -> wire.Reply:
@@ -137,5 +137,5 @@ class GceApi:
 
 
 def _refusal(status: int, code: str, message: str, retry_after: float | None = None) -> Refusal:
-    kind = kind_of_words(_KINDS, code, message) or kind_of_status(status)
-    return Refusal(kind, code or f"HTTP {status}", message, status, retry_after)
+    error_type = error_type_of_message(_ERROR_TYPES, code, message) or error_type_of_status(status)
+    return Refusal(error_type, code or f"HTTP {status}", message, status, retry_after)

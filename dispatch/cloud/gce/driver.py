@@ -20,13 +20,13 @@ from dispatch.cloud.gce.instances import (
 )
 from dispatch.cloud.remote.base import RemoteCloud, scratch_gib
 from dispatch.cloud.remote.errors import Refusal, after_acceptance, cloud_call, require
-from dispatch.cloud.remote.places import Places
+from dispatch.cloud.remote.failover import Failover
 from dispatch.cloud.remote.replies import every_page, read
 from dispatch.config.settings import Settings
 from dispatch.model.cloud import BadRequest, NoCapacity, Order, Vm
 from dispatch.model.resources import InstanceType
 
-SMALLEST_DISK = 10  # GiB
+MIN_DISK_GIB = 10  # GiB
 
 
 class GceCloud(RemoteCloud):
@@ -36,7 +36,7 @@ class GceCloud(RemoteCloud):
         parameters = settings.containers.cloud_vms.driver_parameters
         super().__init__(settings, set_id, GceDialect(parameters))
         self._api = GceApi(self._wire, parameters.project)
-        self._zones = Places(parameters.zone, lambda refusal: refusal.kind is NoCapacity)
+        self._zones = Failover(parameters.zone, lambda refusal: refusal.error_type is NoCapacity)
 
     def quota_group(self, instance_type: InstanceType) -> str:
         series = instance_type.provider_type.partition("-")[0]
@@ -140,7 +140,7 @@ class GceCloud(RemoteCloud):
         boot = {**common, "sourceImage": self._config.image_id}
         disks = [{"boot": True, "autoDelete": True, "initializeParams": boot}]
         if size := scratch_gib(instance_type):
-            blank = {**common, "diskSizeGb": str(max(size, SMALLEST_DISK))}
+            blank = {**common, "diskSizeGb": str(max(size, MIN_DISK_GIB))}
             disks.append({"deviceName": "scratch", "autoDelete": True, "initializeParams": blank})
         return disks
 
@@ -169,7 +169,7 @@ def _scheduling(instance_type: InstanceType) -> dict[str, object]:
     # A VM that restarted by itself could come back after its containers were given up for lost.
     scheduling: dict[str, object] = {"automaticRestart": False}
     if instance_type.preemptible or instance_type.gpus.count:
-        scheduling["onHostMaintenance"] = "TERMINATE"  # neither kind can migrate
+        scheduling["onHostMaintenance"] = "TERMINATE"  # neither can migrate live
     if instance_type.preemptible:
         scheduling |= {"provisioningModel": "SPOT", "instanceTerminationAction": "DELETE"}
     return scheduling

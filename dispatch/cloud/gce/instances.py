@@ -50,7 +50,7 @@ class Instance(Record):
             return {}
 
     def as_vm(self, public: bool, set_tag: Mapping[str, str]) -> Vm:
-        """With the set's tag even if someone has spoilt the metadata, so that it gets drained."""
+        """With the set's tag even if someone has damaged the metadata, so that it gets drained."""
         return Vm(
             id=f"{self.name}.{self.zone.rpartition('/')[2]}",
             provider_type=self.machine_type.rpartition("/")[2],
@@ -62,7 +62,7 @@ class Instance(Record):
 
 
 class InstanceList(Record):
-    kind: Literal["compute#instanceList"]  # all that tells an empty list from a wrong reply
+    kind: Literal["compute#instanceList"]  # tells an empty list from a wrong reply
     items: tuple[Instance, ...] = ()
     next_page_token: str = ""
 

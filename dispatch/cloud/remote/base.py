@@ -26,7 +26,7 @@ class RemoteCloud:
         self._set_id = set_id
         self._set_tag = self._config.tag_key_prefix + Tag.SET_ID
         self._wire = Wire(dialect, self._config.max_cloud_ops_per_second)
-        self._under_way: Counter[str] = Counter()
+        self._being_created: Counter[str] = Counter()
 
     async def close(self) -> None:
         self._wire.close()
@@ -35,18 +35,18 @@ class RemoteCloud:
     def _creating(self, name: str) -> Iterator[None]:
         """Azure and GCE show a VM while they try to make it, and may yet fail.
 
-        Until `create` has said what came of it, it is neither listed nor swept.
+        So until `create` returns, the VM is left out of listings and its parts are not swept.
         """
-        self._under_way[name] += 1
+        self._being_created[name] += 1
         try:
             yield
         finally:
-            self._under_way -= Counter([name])
+            self._being_created -= Counter([name])
 
     async def _settled(self, listing: Awaitable[Sequence[Named]]) -> Sequence[Named]:
-        before = set(self._under_way)
+        before = set(self._being_created)
         items = await listing
-        unsettled = before.union(self._under_way)
+        unsettled = before.union(self._being_created)
         return [item for item in items if item.name not in unsettled]
 
     def _is_ours(self, tags: Mapping[str, str]) -> bool:

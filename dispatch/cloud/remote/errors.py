@@ -1,4 +1,4 @@
-"""From a cloud's refusals, and its silences, to the kinds of CloudError."""
+"""Turns a cloud's error replies, and its timeouts, into the subclasses of CloudError."""
 
 import asyncio
 import functools
@@ -12,7 +12,7 @@ from dispatch.model.cloud import BadCredentials, BadRequest, CloudError, RateLim
 from dispatch.model.text import one_line
 
 CALL_TIMEOUT = 300.0  # for all the requests of one call together
-MAX_WORDS = 500  # characters
+MAX_MESSAGE = 500  # characters
 
 # Clouds quote bad values back: the instance secret is 40 hex digits, and IyEv is "#!/" in base64.
 _ORDER_SECRETS = re.compile(r"\b[0-9a-f]{40}\b|\bIyEv[A-Za-z0-9+/=]*")
@@ -23,9 +23,9 @@ T = TypeVar("T")
 
 @dataclass
 class Refusal(Exception):
-    """The cloud said no. Drivers look at the code, and their callers only at the kind."""
+    """The cloud said no. Drivers look at the code, their callers only at the error type."""
 
-    kind: type[CloudError]
+    error_type: type[CloudError]
     code: str
     message: str
     status: int = 0
@@ -35,17 +35,17 @@ class Refusal(Exception):
         return fit_to_show(f"{self.code}: {self.message}")
 
     def as_error(self) -> CloudError:
-        if self.kind is RateLimited:
+        if self.error_type is RateLimited:
             return RateLimited(str(self), self.retry_after)
-        return self.kind(str(self))
+        return self.error_type(str(self))
 
 
 def fit_to_show(text: str) -> str:
-    text = _ORDER_SECRETS.sub("[hidden]", text)[:MAX_WORDS]
+    text = _ORDER_SECRETS.sub("[hidden]", text)[:MAX_MESSAGE]
     return one_line(text)
 
 
-def kind_of_status(status: int) -> type[CloudError]:
+def error_type_of_status(status: int) -> type[CloudError]:
     """For a code that a driver does not know. After a 5xx or 408, anything may have happened."""
     if status == 429:
         return RateLimited
@@ -54,12 +54,12 @@ def kind_of_status(status: int) -> type[CloudError]:
     return BadRequest if 400 <= status < 500 and status != 408 else CloudError
 
 
-def kind_of_words(
+def error_type_of_message(
     patterns: Mapping[str, type[CloudError]], code: str, message: str
 ) -> type[CloudError] | None:
-    """The kind of the first pattern that is found in "code: message"."""
-    said = f"{code}: {message}"[:MAX_WORDS]
-    return next((kind for p, kind in patterns.items() if re.search(p, said, re.IGNORECASE)), None)
+    """The error type of the first pattern that is found in "code: message"."""
+    said = f"{code}: {message}"[:MAX_MESSAGE]
+    return next((patterns[p] for p in patterns if re.search(p, said, re.IGNORECASE)), None)
 
 
 def require(**keys: object) -> None:
@@ -70,7 +70,7 @@ def require(**keys: object) -> None:
 
 @contextmanager
 def after_acceptance() -> Iterator[None]:
-    """Once the cloud has taken a create, no later refusal shows that there is no VM."""
+    """Once the cloud has taken a create, a later refusal does not prove that there is no VM."""
     try:
         yield
     except (Refusal, CloudError) as error:
@@ -78,7 +78,7 @@ def after_acceptance() -> Iterator[None]:
 
 
 def cloud_call(method: Callable[P, Awaitable[T]]) -> Callable[P, Coroutine[Any, Any, T]]:
-    """Holds a method to Cloud's terms: it ends in bounded time and raises only CloudError."""
+    """As Cloud promises, the method ends in bounded time and raises only CloudError."""
 
     @functools.wraps(method)
     async def bounded(*args: P.args, **kwargs: P.kwargs) -> T:

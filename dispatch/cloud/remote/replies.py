@@ -13,7 +13,7 @@ from dispatch.model.cloud import CloudError
 
 MAX_PAGES = 1000
 FIRST_POLL = 0.5
-LONGEST_POLL = 4.0
+MAX_POLL = 4.0
 
 T = TypeVar("T")
 
@@ -65,4 +65,4 @@ async def poll(fetch: Callable[[], Awaitable[T]], done: Callable[[T], bool]) -> 
         await asyncio.sleep(pause)
         if done(answer := await fetch()):
             return answer
-        pause = min(pause * 2, LONGEST_POLL)
+        pause = min(pause * 2, MAX_POLL)

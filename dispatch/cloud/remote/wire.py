@@ -1,4 +1,4 @@
-"""Requests to a cloud's API: paced, retried, and sent from threads so the loop never waits."""
+"""Requests to a cloud's API: paced, retried, and sent from threads so as not to block the loop."""
 
 import asyncio
 import threading
@@ -21,7 +21,7 @@ THREADS = 8
 TIMEOUT = 30.0  # to connect, for each read, and for a whole body
 ATTEMPTS = 3
 FIRST_PAUSE = 0.5
-LONGEST_PAUSE = 5.0  # a cloud that asks for more is left to the pool's back-off
+MAX_PAUSE = 5.0  # a cloud that asks for more is left to the pool's back-off
 MAX_REPLY = 32 * 2**20
 
 
@@ -65,7 +65,7 @@ class Reply:
 
 
 class Dialect(Protocol):
-    """What differs between clouds. All but `refusal` run in the threads, and may block."""
+    """How to reach one cloud's API. All but `refusal` run in the threads, and may block."""
 
     def connect(self) -> Connection: ...
 
@@ -99,11 +99,11 @@ class Wire:
                 return await self._send_once(request)
             except (Refusal, CloudError) as error:
                 if not in_doubt:
-                    in_doubt = request.writes and _kind(error) is CloudError
+                    in_doubt = request.writes and _error_type(error) is CloudError
                     raise
                 # The attempt that went unanswered may have worked, whatever this one was told.
                 if isinstance(error, Refusal):
-                    raise replace(error, kind=CloudError) from None
+                    raise replace(error, error_type=CloudError) from None
                 raise CloudError(str(error)) from None
 
         retrying = tenacity.AsyncRetrying(
@@ -138,7 +138,7 @@ class Wire:
         if secret:
             reply.body = reply.body.replace(secret.encode(), b"[hidden]")
         refusal = self._dialect.refusal(reply)
-        if refusal.kind is BadCredentials:
+        if refusal.error_type is BadCredentials:
             with self._logging_in:
                 self._dialect.log_out()
         raise refusal
@@ -192,8 +192,8 @@ def _root_cause(error: BaseException) -> str:
     return fit_to_show(str(error))
 
 
-def _kind(error: BaseException) -> type[BaseException]:
-    return error.kind if isinstance(error, Refusal) else type(error)
+def _error_type(error: BaseException) -> type[BaseException]:
+    return error.error_type if isinstance(error, Refusal) else type(error)
 
 
 def _retry_after(error: BaseException | None) -> float:
@@ -201,10 +201,12 @@ def _retry_after(error: BaseException | None) -> float:
 
 
 def _worth_retrying(request: Request, error: BaseException) -> bool:
-    if _retry_after(error) > LONGEST_PAUSE:
+    if _retry_after(error) > MAX_PAUSE:
         return False
-    # One throttled page would spoil a whole listing. A throttled write is for the pool to time.
-    return _kind(error) is CloudError or (_kind(error) is RateLimited and not request.writes)
+    # One throttled page would spoil a whole listing. The pool retries throttled writes.
+    return _error_type(error) is CloudError or (
+        _error_type(error) is RateLimited and not request.writes
+    )
 
 
 def _pause(state: tenacity.RetryCallState) -> float:
