@@ -8,7 +8,7 @@ from contextlib import asynccontextmanager, suppress
 
 import asyncssh
 
-from dispatch.model.cloud import SECRET_FILE
+from dispatch.model.cloud import SECRET_COPY, SECRET_FILE
 from dispatch.model.host import HostRefused, HostUnreachable
 from dispatch.model.text import one_line
 
@@ -90,7 +90,7 @@ class Ssh:
         connection = await self._dial()
         try:
             host_key = connection.get_server_host_key()
-            # A reboot empties /var/run, so a key that was once proved is not asked again.
+            # A VM with no SECRET_COPY loses its secret at a reboot, so a key is proved only once.
             if host_key is None or host_key != self._trusted_key:
                 await self._check_secret(connection)
                 self._trusted_key = host_key
@@ -129,7 +129,10 @@ class Ssh:
             raise HostUnreachable("the instance has no secret to check its host key by")
         try:
             async with _deadline(connection, CONNECT_TIMEOUT):
-                shown = await _run(connection, self._as_root(f"cat {SECRET_FILE}"), b"")
+                try:
+                    shown = await _run(connection, self._as_root(f"cat {SECRET_FILE}"), b"")
+                except HostRefused:  # the VM may have rebooted
+                    shown = await _run(connection, self._as_root(f"cat {SECRET_COPY}"), b"")
         except HostRefused as error:
             raise HostUnreachable(f"cannot read the instance secret: {error}") from None
         if not hmac.compare_digest(shown, self._secret):

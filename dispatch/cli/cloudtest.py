@@ -19,12 +19,10 @@ if TYPE_CHECKING:
 @click.option(
     "--image",
     metavar="IMAGE",
-    default="docker.io/library/busybox",
-    show_default=True,
-    help="Of the trial container, under docker or podman. It needs only `echo`.",
+    help="Of the trial containers. [default: busybox, and ubuntu to try a GPU]",
 )
 @with_settings
-def cloudtest(settings: Settings, type_name: str | None, image: str) -> None:
+def cloudtest(settings: Settings, type_name: str | None, image: str | None) -> None:
     """Check the cloud settings, on one VM that is then destroyed.
 
     Says which step failed, and what to check. It is safe beside a running service.

@@ -2,13 +2,15 @@
 
 from random import Random
 
+from dispatch.cloud import first_boot
 from dispatch.config.settings import Settings
-from dispatch.model.cloud import SECRET_FILE, Order, Tag, Vm
+from dispatch.model.cloud import Order, Tag, Vm
 from dispatch.model.resources import InstanceType
 
 
 class Tagging:
     def __init__(self, settings: Settings, set_id: str) -> None:
+        self._settings = settings
         self._cloud_vms = settings.containers.cloud_vms
         self._set_id = set_id
 
@@ -31,9 +33,5 @@ class Tagging:
             Tag.SECRET: secret,
         }
         tags = {**self._cloud_vms.resource_tags, **{self.name(t): v for t, v in ours.items()}}
-        user_data = (
-            "#!/bin/sh\n"
-            f"umask 0177 && printf %s {secret} >{SECRET_FILE}\n"
-            f"{self._cloud_vms.instance_init_command}\n"
-        )
+        user_data = first_boot.user_data(self._settings, instance_type, secret)
         return Order(rng.randbytes(16).hex(), instance_type, tags, user_data, public_key)

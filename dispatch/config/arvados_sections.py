@@ -204,6 +204,7 @@ class Cuda(Section):
 
 class TypeEntry(Section):
     provider_type: str = ""
+    image_id: str = Field("", alias="ImageID")
     vcpus: Annotated[Count, Field(ge=1)] = Field(alias="VCPUs")
     ram: Size = Field(alias="RAM")
     included_scratch: Size = 0
@@ -224,6 +225,7 @@ class TypeEntry(Section):
             added_scratch=self.added_scratch,
             preemptible=self.preemptible,
             gpus=self._gpus(),
+            image=self.image_id,
         )
 
     def _gpus(self) -> Gpus:
@@ -237,6 +239,7 @@ def keys_of(instance_type: InstanceType) -> dict[str, object]:
     """The type's fields, under the names that the configuration gives them."""
     return {
         "ProviderType": instance_type.provider_type,
+        **({"ImageID": instance_type.image} if instance_type.image else {}),
         "VCPUs": instance_type.vcpus,
         "RAM": instance_type.ram,
         "IncludedScratch": instance_type.included_scratch,

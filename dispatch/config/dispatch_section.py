@@ -101,6 +101,7 @@ class Dispatch(Section):
     avoid_stopping: bool = False
     orphan_timeout: Span = 12 * 3600.0
     retention: Span = 720 * 3600.0
+    prepare_image: bool = False
     registry_auth_file: str = ""
     secrets: dict[VariableName, SecretStr] = Field({})
     daemons: dict[DaemonName, DaemonEntry] = Field({}, max_length=MAX_DAEMONS)

@@ -1,9 +1,12 @@
 """Lays the files over one another, and over the standalone defaults, as one untyped tree."""
 
 import re
+from contextlib import suppress
 from difflib import get_close_matches
 from functools import cache
 from typing import Any, Literal, get_args, get_origin
+
+from pydantic import TypeAdapter, ValidationError
 
 from dispatch.config.document import Document, Tree
 from dispatch.config.errors import MAX_SHOWN, Fault, Key, Location
@@ -29,6 +32,8 @@ LOOPBACK: Tree = {
         "CloudVMs": {"BootProbeCommand": "true", "DriverParameters": {"AdminUsername": "root"}},
     }
 }
+# PrepareImage has its own probe. Arvados's fails for good once any systemd unit has failed.
+PREPARED_IMAGE: Tree = {"Containers": {"CloudVMs": {"BootProbeCommand": "true"}}}
 
 
 def _menu_type(vcpus: int, price: str, gpus: int = 0) -> Tree:
@@ -71,6 +76,9 @@ def with_defaults(tree: Tree) -> Tree:
         tree = merge(LOOPBACK, tree)
         if not tree.get("InstanceTypes"):
             tree = merge(MENU, tree)
+    with suppress(ValidationError):  # reported later, with the other faults
+        if TypeAdapter(bool).validate_python(lookup(tree, "Dispatch", "PrepareImage") or False):
+            tree = merge(PREPARED_IMAGE, tree)
     return tree
 
 

@@ -29,7 +29,8 @@ def _missing(settings: Settings) -> Problems:
     cloud, services = settings.containers.cloud_vms, settings.services
     if not settings.instance_types:
         yield ("InstanceTypes",), "needs at least one type"
-    if cloud.driver != "loopback" and not cloud.image_id:
+    images = [it.image for it in settings.instance_types.values()]
+    if cloud.driver != "loopback" and not cloud.image_id and not (images and all(images)):
         yield ("Containers", "CloudVMs", "ImageID"), f"is required with Driver {cloud.driver}"
     given = cloud.driver_parameters.model_dump(by_alias=True)
     for name in DRIVER_NEEDS.get(cloud.driver, ()):
@@ -39,6 +40,8 @@ def _missing(settings: Settings) -> Problems:
         yield (*DRIVER_PARAMETERS, "Region"), "is required with Driver ec2, or else AWS_REGION"
     if settings.standalone:
         return
+    if settings.dispatch.prepare_image:
+        yield ("Dispatch", "PrepareImage"), "cannot prepare an image for Arvados's crunch-run"
     needed: dict[Key, object] = {
         ("SystemRootToken",): settings.system_root_token,
         ("Containers", "DispatchPrivateKey"): settings.containers.dispatch_private_key,

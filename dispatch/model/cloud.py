@@ -10,6 +10,8 @@ from dispatch.model.resources import InstanceType
 
 # Where user data puts the instance secret, which shows that a host key belongs to our VM.
 SECRET_FILE = "/var/run/arvados-instance-secret"
+STATE_DIRECTORY = "/var/lib/dispatch-runner"
+SECRET_COPY = f"{STATE_DIRECTORY}/instance-secret"  # a reboot empties /var/run
 SMALLEST_ROOT_DISK = 8 * 2**30
 
 
@@ -53,7 +55,7 @@ class Order:
     token: str  # 32 hex digits; orders with the same token make one VM between them
     type: InstanceType
     tags: Mapping[str, str] = field(repr=False)
-    user_data: str = field(repr=False)  # a shell script, run once as root
+    user_data: str = field(repr=False)  # a shell script, run as root at first boot
     public_key: str  # in OpenSSH's form
 
 

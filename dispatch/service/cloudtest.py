@@ -11,6 +11,7 @@ from random import SystemRandom
 import asyncssh
 
 from dispatch.backends.connect import connector, public_key, ssh_to
+from dispatch.backends.ssh import Ssh
 from dispatch.cloud.drivers import make_cloud
 from dispatch.cloud.orders import Tagging
 from dispatch.config.credentials import Credentials
@@ -26,13 +27,18 @@ from dispatch.model.cloud import (
     Vm,
 )
 from dispatch.model.container import Attempt, Cause, Ending, Job
-from dispatch.model.host import Host, Launch
+from dispatch.model.host import Host, HostError, HostRefused, Launch
 from dispatch.model.resources import Claim, InstanceType, Request
+from dispatch.model.text import one_line
 from dispatch.model.units import format_duration
-from dispatch.service.checklist import Checklist, Failed, NotYet, Step
+from dispatch.service.checklist import Checklist, Failed, NotYet, Step, Timeout
 from dispatch.service.teardown import Teardown
 
 GREETING = "hello from the cloud"
+IMAGE = "docker.io/library/busybox"
+GPU_IMAGE = "docker.io/library/ubuntu"  # the engine adds nvidia-smi, which needs glibc
+# For each stack, a command that fails unless its container has a GPU.
+GPU_COMMANDS = {"cuda": ("nvidia-smi", "-L"), "rocm": ("ls", "/dev/kfd")}
 CONTAINER_RAM = 128 << 20
 # After any other error, a create may have made a VM.
 REFUSALS = (BadCredentials, BadRequest, NoCapacity, QuotaExceeded, RateLimited)
@@ -44,7 +50,7 @@ class CloudTest:
         settings: Settings,
         credentials: Credentials,
         instance_type: InstanceType,
-        image: str,
+        image: str | None,
         say: Callable[[str], None],
     ) -> None:
         self._settings = settings
@@ -55,7 +61,8 @@ class CloudTest:
         self._say = say
         self._steps = Checklist(say)
         self._cloud_vms = settings.containers.cloud_vms
-        self._connect = connector(settings, credentials)  # its faults should cost no VM
+        self._boot_timeout = Timeout("TimeoutBooting", self._cloud_vms.timeout_booting)
+        self._connect = connector(settings, credentials)  # may fail, so before a VM is bought
         self._cloud = make_cloud(settings, self._credentials.set_id)
         self._tagging = Tagging(settings, self._credentials.set_id)
         self._order = self._tagging.order(instance_type, public_key(credentials), SystemRandom())
@@ -90,7 +97,7 @@ class CloudTest:
                 await self._check_host(host)
 
     async def _check_cloud(self) -> Vm:
-        steps, patience = self._steps, self._cloud_vms.timeout_booting
+        steps, timeout = self._steps, self._boot_timeout
         with steps.doing(Step.LIST, f"{self._cloud_vms.driver}, set id {self._credentials.set_id}"):
             if await self._cloud.list():
                 raise Failed("the cloud lists VMs for a set id that none can have")
@@ -98,16 +105,16 @@ class CloudTest:
             self._creating = asyncio.create_task(self._cloud.create(self._order), name="create")
             # An interrupt must not cost us the reply, which names the VM.
             vm_id = (await asyncio.shield(self._creating)).id
-            kind = self._type
-            steps.detail = f"{vm_id}, {kind.name} ({kind.provider_type}) at ${kind.price:g} an hour"
+            names = f"{self._type.name} ({self._type.provider_type})"
+            steps.detail = f"{vm_id}, {names} at ${self._type.price:g} an hour"
         with steps.doing(Step.LISTED):
-            await steps.retry(lambda: self._listed(vm_id, self._order.tags), patience)
+            await steps.retry(lambda: self._listed(vm_id, self._order.tags), timeout)
         with steps.doing(Step.SET_TAGS):
             change = {self._tagging.name(Tag.IDLE_BEHAVIOR): "drain"}
-            await steps.retry(lambda: self._cloud.set_tags(vm_id, change), patience)
-            await steps.retry(lambda: self._listed(vm_id, {**self._order.tags, **change}), patience)
+            await steps.retry(lambda: self._cloud.set_tags(vm_id, change), timeout)
+            await steps.retry(lambda: self._listed(vm_id, {**self._order.tags, **change}), timeout)
         with steps.doing(Step.ADDRESS):
-            vm = await steps.retry(lambda: self._addressed(vm_id), patience)
+            vm = await steps.retry(lambda: self._addressed(vm_id), timeout)
             steps.detail = vm.address
         return vm
 
@@ -117,7 +124,9 @@ class CloudTest:
             raise NotYet(f"{vm_id} is not in the cloud's list")
         self._was_listed = True
         if vm.power is not Power.ON:
-            raise Failed(f"the cloud says that {vm_id} is {vm.power}")
+            raise Failed(
+                f"the cloud says that {vm_id} is {vm.power}: {vm.state_reason}".rstrip(": ")
+            )
         if wrong := [name for name, value in tags.items() if vm.tags.get(name) != value]:
             raise NotYet(f"these tags are missing or differ: {', '.join(wrong)}")
         return vm
@@ -131,34 +140,49 @@ class CloudTest:
     async def _check_ssh(self, vm: Vm, secret: str) -> None:
         key = asyncssh.import_private_key(self._credentials.private_key)
         with self._steps.doing(Step.SSH), closing(ssh_to(vm, secret, self._settings, key)) as ssh:
-            await self._steps.retry(ssh.connect, self._cloud_vms.timeout_booting)
+            await self._steps.retry(lambda: self._log_in(ssh, vm.id), self._boot_timeout)
+
+    async def _log_in(self, ssh: Ssh, vm_id: str) -> None:
+        try:
+            await ssh.connect()
+        except HostError:
+            await self._listed(vm_id, {})  # the cloud may have killed the launch, and says why
+            raise
 
     async def _check_host(self, host: Host) -> None:
         steps = self._steps
         with steps.doing(Step.BOOT, self._cloud_vms.boot_probe_command):
-            await steps.retry(host.boot, self._cloud_vms.timeout_booting)
+            await steps.retry(lambda: _boot(host), self._boot_timeout)
         with steps.doing(Step.RUNNER if self._settings.standalone else Step.CRUNCH_RUN):
-            report = await steps.retry(host.probe, self._cloud_vms.timeout_booting)
+            report = await steps.retry(host.probe, self._boot_timeout)
             if report.broken:
                 raise Failed(report.broken)
-        if self._settings.standalone:
-            with steps.doing(Step.CONTAINER, self._settings.containers.runtime_engine):
-                await self._run_container(host)
+        if not self._settings.standalone:
+            return
+        with steps.doing(Step.CONTAINER, self._settings.containers.runtime_engine):
+            if GREETING not in await self._run_container(host, IMAGE, ("echo", GREETING)):
+                raise Failed("the container's output did not come back")
+        command = GPU_COMMANDS.get(self._type.gpus.stack)
+        # The loopback cloud's GPUs are only numbers.
+        if command and self._type.gpus.count and self._cloud_vms.driver != "loopback":
+            with steps.doing(Step.GPU):
+                steps.detail = one_line(await self._run_container(host, GPU_IMAGE, command, (0,)))
 
-    async def _run_container(self, host: Host) -> None:
+    async def _run_container(
+        self, host: Host, default_image: str, command: tuple[str, ...], gpus: tuple[int, ...] = ()
+    ) -> str:
+        """The end of its output."""
         attempt = Attempt(f"{self._settings.cluster_id}-dz642-{secrets.token_hex(8)[1:]}", 1)
-        request = Request(millicores=1000, ram=CONTAINER_RAM, image=self._image)
-        claim = Claim(request.millicores, request.ram)
-        job = Job(attempt, ("echo", GREETING))
-        await host.start(Launch(attempt, request, claim, self._type.price, job))
-        patience = self._settings.dispatch.start_timeout
-        ending = await self._steps.retry(lambda: _ending(host), patience)
-        output = (await host.output(attempt, 0)).decode(errors="replace")
+        request = Request(millicores=1000, ram=CONTAINER_RAM, image=self._image or default_image)
+        claim = Claim(request.millicores, request.ram, gpus=gpus)
+        await host.start(Launch(attempt, request, claim, self._type.price, Job(attempt, command)))
+        timeout = Timeout("StartTimeout", self._settings.dispatch.start_timeout)
+        ending = await self._steps.retry(lambda: _ending(host), timeout)
+        output = (await host.output(attempt, 0)).decode(errors="replace")[-500:]
         await host.collect(attempt)
         if (ending.cause, ending.exit_code) != (Cause.EXIT, 0):
-            raise Failed(ending.detail or f"exit status {ending.exit_code}: {output[-500:]}")
-        if GREETING not in output:
-            raise Failed("the container's output did not come back")
+            raise Failed(ending.detail or f"exit status {ending.exit_code}: {output}")
+        return output
 
     async def _clean_up(self) -> None:
         if not self._creating:
@@ -173,6 +197,15 @@ class CloudTest:
         with self._steps.doing(Step.DESTROY):
             count = await Teardown(self._cloud, self._steps.note, known).run(expect_one=unseen)
             self._steps.detail = "gone from the cloud's list" if count else "no VM was made"
+
+
+async def _boot(host: Host) -> None:
+    try:
+        await host.boot()
+    except HostRefused as error:
+        if "PrepareImage failed" in str(error):
+            raise Failed(error) from None
+        raise
 
 
 async def _ending(host: Host) -> Ending:

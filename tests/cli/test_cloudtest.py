@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 from dataclasses import replace
+from pathlib import Path
 
 import asyncssh
 import pytest
@@ -12,7 +13,15 @@ from click.testing import CliRunner
 
 from dispatch.cli.main import main
 from dispatch.cloud.loopback.driver import LoopbackCloud
-from dispatch.model.cloud import BadCredentials, BadRequest, CloudError, Power, QuotaExceeded
+from dispatch.model.cloud import (
+    SECRET_COPY,
+    SECRET_FILE,
+    BadCredentials,
+    BadRequest,
+    CloudError,
+    Power,
+    QuotaExceeded,
+)
 from tests.support.loopback import Loopback, processes
 from tests.support.podman import podman  # noqa: F401
 from tests.support.settings import config_text
@@ -32,11 +41,11 @@ def cloud(tmp_path):
 def arguments(tmp_path, cloud, monkeypatch):
     monkeypatch.setattr("dispatch.service.logs.configure_logging", id)  # it is process-wide
 
-    def arguments(cloud_vms=None, containers=None, **sections):
+    def arguments(cloud_vms=None, containers=None, prepare=False, **sections):
         config = tmp_path / "config.yml"
         config.write_text(
             config_text(
-                Dispatch={"StateDirectory": tmp_path / "state"},
+                Dispatch={"StateDirectory": tmp_path / "state", "PrepareImage": prepare},
                 Containers={"CloudVMs": cloud_vms or {}, **(containers or {})},
                 **sections,
             )
@@ -103,6 +112,43 @@ def test_a_failed_boot_is_told_in_the_vms_words_with_a_hint(arguments, cloud):
     assert result.stdout.endswith("Failed at: boot probe.\n")
     assert result.exit_code == 1
     assert cloud.list() == []
+
+
+@pytest.mark.parametrize(
+    ("prepare", "cloud_vms", "complaint", "hint"),
+    [
+        (True, {"InstanceInitCommand": "sleep 600"}, "is still running", "TimeoutBooting"),
+        (False, {"BootProbeCommand": "echo starting; false"}, "starting", "TimeoutBooting"),
+        (False, {"InstanceInitCommand": f"rm {SECRET_FILE} {SECRET_COPY}"}, "secret", "TimeoutB"),
+        (False, {"BootProbeCommand": "PATH=/none docker ps"}, "not found", "the RuntimeEngine"),
+    ],
+)
+def test_the_hint_follows_from_what_the_vm_says(arguments, prepare, cloud_vms, complaint, hint):
+    said = run(arguments({**cloud_vms, "TimeoutBooting": "2s"}, prepare=prepare)).stdout
+    assert re.search(f"FAILED .*{complaint}.*\n +Check .*{hint}", said), said
+    assert "Gave up after TimeoutBooting, 2s." in said
+
+
+@pytest.mark.parametrize("engine", ["docker", "podman"])
+def test_a_missing_engine_is_named(arguments, monkeypatch, tmp_path, engine):
+    (tmp_path / "bin").mkdir()
+    for program in Path("/usr/bin").iterdir():
+        if not program.name.startswith(("docker", "podman")):
+            (tmp_path / "bin" / program.name).symlink_to(program)
+    monkeypatch.setenv("PATH", str(tmp_path / "bin"))
+    for name in ("DOCKER_HOST", "CONTAINER_HOST"):
+        monkeypatch.setenv(name, f"unix://{tmp_path}/none.sock")
+
+    said = run(arguments(containers={"RuntimeEngine": engine})).stdout
+
+    assert re.search(f"FAILED .*{engine}.*\n +Check .*Dispatch.PrepareImage", said), said
+
+
+def test_a_failed_set_up_is_told_at_once_with_its_output(arguments):
+    said = run(
+        arguments({"InstanceInitCommand": "echo no such share; exit 32"}, prepare=True)
+    ).stdout
+    assert "with exit status 32: no such share\n       Check InstanceInitCommand." in said
 
 
 @pytest.mark.parametrize(

@@ -108,7 +108,8 @@ async def test_a_failed_vm_that_cannot_be_deleted_is_owned_up_to_and_listed_as_o
         await cloud.create(order(fake.small))
 
     assert type(raised.value) is CloudError
-    assert [vm.power for vm in await cloud.list()] == [Power.OFF]
+    (vm,) = await cloud.list()
+    assert (vm.power, vm.state_reason) == (Power.OFF, "ProvisioningState/failed/AllocationFailed")
 
 
 @pytest.mark.parametrize(
@@ -132,6 +133,42 @@ async def test_a_role_that_may_not_read_power_states_can_still_list(fake, cloud)
     fake.upon("statuses", error(403, "AuthorizationFailed"))
     assert [len(await cloud.list()) for _ in range(2)] == [1, 1]
     assert fake.count("statuses") == 1
+
+
+def slow_delete(fake, **failure):
+    """Azure accepts the next DELETE, and the VM stays."""
+    fake.operations_take = 3
+    fake.upon("destroy", fake.begin(202, "", **failure))
+
+
+async def test_a_delete_is_followed_and_sent_again_only_once_it_has_failed(fake, cloud):
+    vm = await cloud.create(order(fake.small))
+    slow_delete(fake, code="InternalDiskManagementError", message="Try again.")
+
+    for _ in range(4):
+        await cloud.destroy(vm.id)
+    with pytest.raises(CloudError, match="InternalDiskManagementError"):
+        await cloud.destroy(vm.id)
+    assert fake.count("destroy") == 1
+
+    await cloud.destroy(vm.id)
+    assert fake.resources() == []
+
+
+async def test_a_delete_that_cannot_be_followed_is_sent_again_after_a_while(
+    fake, cloud, monkeypatch
+):
+    vm = await cloud.create(order(fake.small))
+    slow_delete(fake)
+    fake.upon("operation", *[error(403, "AuthorizationFailed")] * 3)
+
+    for _ in range(3):
+        await cloud.destroy(vm.id)
+    assert fake.count("destroy") == 1
+
+    monkeypatch.setattr("dispatch.cloud.azure.driver.RESEND_DELETE_AFTER", 0)
+    await cloud.destroy(vm.id)
+    assert fake.resources() == []
 
 
 async def test_odd_resources_of_others_do_not_spoil_a_listing(fake, cloud):

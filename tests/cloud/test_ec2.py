@@ -25,6 +25,7 @@ from tests.support.fake_ec2 import ZONES, error
 pytestmark = only("ec2")
 
 WITH_ARVADOS = {"Dispatch": {"Controller": "arvados"}}
+PREPARED = {"Dispatch": {"PrepareImage": True}}
 SUBNETS = {"SubnetID": list(ZONES)}
 
 
@@ -60,6 +61,27 @@ async def test_a_role_that_may_not_describe_images_launches_with_one_warning(fak
 
     assert fake.resources() == [vm.id for vm in vms]
     assert [line["log_level"] for line in logs] == ["warning"]
+
+
+async def test_a_launch_that_ec2_kills_is_listed_with_its_reason(fake, cloud):
+    reason = "Client.InvalidKMSKey.InvalidState: The KMS key provided is in an incorrect state"
+    fake.kill((await cloud.create(order(fake.small))).id, reason)
+
+    (vm,) = await cloud.list()
+
+    assert (vm.power, vm.state_reason) == (Power.TERMINATED, reason)
+
+
+async def test_an_alias_is_resolved_once_to_find_the_root_volume(fake, connect):
+    fake.images = {alias := "resolve:ssm:/aws/service/some/image"}
+    cloud = connect(sections=PREPARED, ImageID=alias)
+
+    vms = [await cloud.create(order(fake.small)) for _ in range(2)]
+
+    assert [(fake.vms[vm.id].image, fake.vms[vm.id].root_gib) for vm in vms] == [(alias, 30)] * 2
+    assert fake.count("GetParameters") == 1
+    with pytest.raises(BadRequest, match="resolve:ssm:/typo names no parameter"):
+        await cloud.create(order(fake.small, image="resolve:ssm:/typo"))
 
 
 async def test_standalone_containers_can_reach_the_role(fake, cloud):

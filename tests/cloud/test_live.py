@@ -96,6 +96,34 @@ def test_a_wrong_image_is_told_once_in_the_clouds_words(fake, service):
     assert fake.resources() == []
 
 
+@pytest.mark.parametrize("fake", ["ec2"], indirect=True)
+def test_cloudtest_tells_why_ec2_killed_the_launch(fake, service):
+    reason = "Client.VolumeLimitExceeded: Volume limit exceeded"
+    fake.upon("set_tags", lambda: fake.kill(*fake.vms, reason))
+
+    assert f"is terminated: {reason}" in service.command("cloudtest", check=False).stdout
+
+
+@pytest.mark.parametrize("fake", ["gce"], indirect=True)
+@pytest.mark.parametrize("status", [0, 9])
+def test_cloudtest_runs_a_gpu_container_on_a_gpu_type(fake, service, monkeypatch, tmp_path, status):
+    """This machine has no GPU, so nvidia-smi is a script, which works only for the runner or for
+    a container that was given a device."""
+    (tmp_path / "bin").mkdir()
+    script = (
+        f'[ "$1" = -L ] && [ "$CUDA_VISIBLE_DEVICES" = 0 ] || exit 0\necho GPU 0: L4; exit {status}'
+    )
+    (tmp_path / "bin/nvidia-smi").write_text(f"#!/bin/sh\n{script}\n")
+    (tmp_path / "bin/nvidia-smi").chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}/bin", prepend=":")
+    service.configure(InstanceTypes={"costly": {"GPU": {"Stack": "cuda", "DeviceCount": 1}}})
+
+    said = service.command("cloudtest", "--type", "costly", check=False).stdout
+
+    failed = "FAILED GPU container: exit status 9: GPU 0: L4"
+    assert (failed if status else "ok     GPU container: GPU 0: L4") in said
+
+
 def test_cloudtest_passes_and_leaves_nothing(fake, service):
     fake.lag = 1
 

@@ -36,7 +36,7 @@ async def test_every_type_of_the_config_can_be_ordered(fake):
     settings = parse_settings(config, config_text("local", Containers=account))
     check_servable(settings)
     assert not settings.warnings
-    fake.image = settings.containers.cloud_vms.image_id
+    fake.images = {settings.containers.cloud_vms.image_id}
     cloud = make_cloud(settings, SET_ID)
 
     for instance_type in settings.instance_types.values():

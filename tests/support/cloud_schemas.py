@@ -13,12 +13,34 @@ from xml.sax.saxutils import escape
 import botocore.session
 from botocore.validate import validate_parameters
 
-# EC2: botocore's service model
+# AWS: botocore's service models
+
+_JSON_SERVICES = {"ssm": "ssm", "pricing": "pricing", "servicequotas": "service-quotas"}
 
 
 @functools.cache
+def _aws_model(service):
+    return botocore.session.Session().get_service_model(service)
+
+
 def _ec2_model():
-    return botocore.session.Session().get_service_model("ec2")
+    return _aws_model("ec2")
+
+
+def read_aws_json_request(call):
+    """The service as it is named in signatures, the action and its arguments."""
+    prefix, _, action = call.headers["X-Amz-Target"].partition(".")
+    (model,) = (
+        m for m in map(_aws_model, _JSON_SERVICES.values()) if m.metadata["targetPrefix"] == prefix
+    )
+    validate_parameters(call.json, model.operation_model(action).input_shape)
+    return model.signing_name, action, call.json
+
+
+def check_aws_reply(service, action, result):
+    shape = _aws_model(_JSON_SERVICES[service]).operation_model(action).output_shape
+    validate_parameters(result, shape)
+    return result
 
 
 def read_ec2_request(form):

@@ -38,7 +38,6 @@ class FakeAzure(FakeCloud):
 
     def __init__(self, loopback=None):
         super().__init__(loopback)
-        self.images = {self.image}
         self.parts = {NICS: {}, ADDRESSES: {}, DISKS: {}}  # name: body
         self.operations_take = 0  # polls
         self._operations = {}
@@ -91,7 +90,7 @@ class FakeAzure(FakeCloud):
     def _route(self, call):
         if call.path.startswith(f"{SUBSCRIPTION}/operations/"):
             states = self._operations[call.path]
-            return "operation", lambda: Answer(200, states.pop(0))
+            return "operation", lambda: Answer(200, states.pop(0) if states[1:] else states[0])
         if call.path == f"{SUBSCRIPTION}/providers/{VMS}":
             assert call.query["statusOnly"] == "true"
             return "statuses", lambda: self._page(call, list(map(self._status, self.vms.values())))
@@ -121,7 +120,7 @@ class FakeAzure(FakeCloud):
         link = f"{self.url}{call.path}?{urlencode(call.query | {'$skiptoken': cursor})}"
         return Answer(200, {"value": items, **({"nextLink": link} if cursor else {})})
 
-    def _begin(self, status, body, **failure):
+    def begin(self, status, body, **failure):
         end = {"status": "Failed", "error": failure} if failure else {"status": "Succeeded"}
         path = f"{SUBSCRIPTION}/operations/{next(self.numbers)}"
         self._operations[path] = [{"status": "InProgress"}] * self.operations_take + [end]
@@ -132,7 +131,7 @@ class FakeAzure(FakeCloud):
         body = check_azure(call.json, "compute", "VirtualMachine")
         if name in self.vms:
             self.vms[name].tags = body["tags"]
-            return self._begin(200, self._describe(self.vms[name]))
+            return self.begin(200, self._describe(self.vms[name]))
         assert len(name) <= 64
         vm = self._vm_from(name, body)
         shortage = self.shortage(vm)
@@ -147,9 +146,9 @@ class FakeAzure(FakeCloud):
             vm.state = "ProvisioningState/failed/AllocationFailed"
             self.vms[name] = vm
             failure = {"code": "AllocationFailed", "message": "We do not have sufficient capacity."}
-            return self._begin(201, self._describe(vm), **failure)
+            return self.begin(201, self._describe(vm), **failure)
         self.boot(vm)
-        return self._begin(201, self._describe(vm))
+        return self.begin(201, self._describe(vm))
 
     def _vm_from(self, name, body):
         properties = body["properties"]
@@ -170,6 +169,8 @@ class FakeAzure(FakeCloud):
             user_data=base64.b64decode(system["customData"]).decode(),
             key="".join(key["keyData"] for key in keys),
             spot=properties.get("priority") == "Spot",
+            image=image,
+            root_gib=storage["osDisk"].get("diskSizeGB", 0),
             scratch_gib=sum(disk["diskSizeGB"] for disk in storage.get("dataDisks", ())),
             identity="".join(body.get("identity", {}).get("userAssignedIdentities", ())),
             public="publicIPAddress" in _ip(nic),
@@ -205,7 +206,7 @@ class FakeAzure(FakeCloud):
         if name not in self.vms:
             return Answer(204)
         self._remove(name)
-        return self._begin(202, "")
+        return self.begin(202, "")
 
     def _remove(self, name):
         vm = self.vms.pop(name)
@@ -229,7 +230,7 @@ class FakeAzure(FakeCloud):
             raise error(400, "InvalidResourceReference", f"Resource {subnet} was not found.")
         self.parts[resource_type][name] = body
         if self.operations_take:
-            return self._begin(201, self._describe_part(resource_type, name))
+            return self.begin(201, self._describe_part(resource_type, name))
         return Answer(201, self._describe_part(resource_type, name))
 
     def _describe_part(self, resource_type, name):
@@ -281,7 +282,7 @@ class FakeAzure(FakeCloud):
     def _delete_part(self, call, resource_type, name):
         if self._vm_using(resource_type, name) or self._nic_using(name):
             raise error(400, "InUse", f"{name} is in use and cannot be deleted.")
-        return self._begin(202, "") if self.parts[resource_type].pop(name, None) else Answer(204)
+        return self.begin(202, "") if self.parts[resource_type].pop(name, None) else Answer(204)
 
 
 def _name(resource_id):

@@ -62,11 +62,14 @@ class FakeVm:
     user_data: str
     key: str
     spot: bool = False
+    image: str = ""
+    root_gib: int = 0  # 0: the image's own size
     scratch_gib: int = 0
     identity: str = ""
     public: bool = False
     request: object = None  # as it was asked for, in the cloud's terms
     state: str = "running"  # or in the cloud's terms, once it is not
+    state_reason: str = ""
     private_address: str = ""
     public_address: str = ""
     backing: str = ""
@@ -85,6 +88,7 @@ class FakeCloud:
 
     def __init__(self, loopback=None):
         self.vms = {}
+        self.images = {self.image}
         self.calls = []
         self.page_size = 50
         self.lag = 0  # so many listings leave a new VM out, and one more shows it with no address

@@ -11,11 +11,18 @@ from botocore.auth import SigV4Auth
 from botocore.awsrequest import AWSRequest
 from botocore.credentials import Credentials
 
-from tests.support.cloud_schemas import read_ec2_request, write_ec2_reply
+from tests.support.cloud_schemas import (
+    check_aws_reply,
+    read_aws_json_request,
+    read_ec2_request,
+    write_ec2_reply,
+)
 from tests.support.fake_cloud import Answer, FakeCloud, FakeVm
 
 REGION = "mx-central-1"  # one that libcloud does not know
 ZONES = {"subnet-a": f"{REGION}a", "subnet-b": f"{REGION}b", "subnet-c": f"{REGION}c"}
+ROOT_DEVICE = "/dev/sda1"
+ALIAS = "resolve:ssm:"
 NAMES = {
     "RunInstances": "create",
     "DescribeInstances": "list",
@@ -34,6 +41,10 @@ def error(status, code, message="No."):
     return Answer(status, f"<Response><Errors><Error>{detail}</Error></Errors></Response>")
 
 
+def json_error(code, message="No."):
+    return Answer(400, {"__type": code, "message": message})
+
+
 class FakeEc2(FakeCloud):
     driver = "ec2"
     image = "ami-0123456789abcdef0"
@@ -46,7 +57,7 @@ class FakeEc2(FakeCloud):
         self.keys = {"AKIAFAKE": Credentials("AKIAFAKE", "the-secret-key")}
         self.key_pairs = {}  # name: (fingerprint, key)
         self.spot_prices = []  # (type, zone, time, price)
-        self.image_volumes = {"/dev/sda1": True}  # whether each is deleted on termination
+        self.image_volumes = {ROOT_DEVICE: True}  # whether each is deleted on termination
         self._left_volumes = []
         self._orders = {}
 
@@ -63,6 +74,10 @@ class FakeEc2(FakeCloud):
         self.halt(self.vms[vm_id], "stopped")
 
     def reclaim(self, vm_id):
+        self.kill(vm_id, "Server.SpotInstanceTermination: Spot Instance interruption")
+
+    def kill(self, vm_id, reason):
+        self.vms[vm_id].state_reason = reason
         self.halt(self.vms[vm_id], "terminated")
 
     def throttled(self):
@@ -72,29 +87,42 @@ class FakeEc2(FakeCloud):
         if call.path.startswith("/latest/"):
             return "login", partial(self._metadata, call)
         assert (call.method, call.path, call.query) == ("POST", "/", {})
+        if "X-Amz-Target" in call.headers:
+            return self._route_json(call)
         action, arguments = read_ec2_request(call.form)
 
         def answer():
-            self._check_signature(call)
+            if not self._is_signed(call, "ec2", REGION):
+                raise error(401, "AuthFailure", "AWS was not able to validate the credentials")
             return Answer(200, write_ec2_reply(action, getattr(self, action)(**arguments)))
 
         return NAMES.get(action, action), answer
 
-    def _check_signature(self, call):
+    def _route_json(self, call):
+        """The services beside EC2."""
+        service, action, arguments = read_aws_json_request(call)
+
+        def answer():
+            if not self._is_signed(call, service, "us-east-1" if service == "pricing" else REGION):
+                raise json_error("UnrecognizedClientException", "The security token is invalid.")
+            return Answer(200, check_aws_reply(service, action, getattr(self, action)(**arguments)))
+
+        return action, answer
+
+    def _is_signed(self, call, service, region):
         pattern = r"AWS4-HMAC-SHA256 Credential=(\w*)/\S+, SignedHeaders=(\S+), Signature=(\w+)"
         key_id, signed, signature = re.fullmatch(pattern, call.headers["Authorization"]).groups()
         keys = self.keys.get(key_id)
-        if keys and keys.token == call.headers.get("x-amz-security-token"):
-            headers = {name: call.headers[name] for name in signed.split(";")}
-            assert headers["x-amz-content-sha256"] == hashlib.sha256(call.body).hexdigest()
-            request = AWSRequest("POST", self.url + "/", headers, call.body)
-            request.context["timestamp"] = headers["x-amz-date"]
-            signer = SigV4Auth(keys, "ec2", REGION)
-            signer.headers_to_sign = lambda request: request.headers  # it would skip User-Agent
-            text = signer.string_to_sign(request, signer.canonical_request(request))
-            if signer.signature(text, request) == signature:
-                return
-        raise error(401, "AuthFailure", "AWS was not able to validate the provided credentials")
+        if not keys or keys.token != call.headers.get("x-amz-security-token"):
+            return False
+        headers = {name: call.headers[name] for name in signed.split(";")}
+        assert headers.get("x-amz-content-sha256") in (None, hashlib.sha256(call.body).hexdigest())
+        request = AWSRequest("POST", self.url + "/", headers, call.body)
+        request.context["timestamp"] = headers["x-amz-date"]
+        signer = SigV4Auth(keys, service, region)
+        signer.headers_to_sign = lambda request: request.headers  # it would skip User-Agent
+        text = signer.string_to_sign(request, signer.canonical_request(request))
+        return signer.signature(text, request) == signature
 
     def _metadata(self, call):
         """The instance metadata service of a machine with a role."""
@@ -136,6 +164,8 @@ class FakeEc2(FakeCloud):
             user_data=base64.b64decode(request["UserData"]).decode(),
             key=self.key_pairs[request["KeyName"]][1] if "KeyName" in request else "",
             spot=request.get("InstanceMarketOptions", {}).get("MarketType") == "spot",
+            image=request["ImageId"],
+            root_gib=volumes.get(ROOT_DEVICE, {}).get("VolumeSize", 0),
             scratch_gib=sum(volume["VolumeSize"] for volume in added),
             identity=request.get("IamInstanceProfile", {}).get("Name", ""),
             public=interface.get("AssociatePublicIpAddress", True),
@@ -149,8 +179,17 @@ class FakeEc2(FakeCloud):
         return vm
 
     def _check_image(self, image):
-        if image != self.image:
+        if image not in self.images and image not in self._amis().values():
             raise error(400, "InvalidAMIID.NotFound", f"The image id '[{image}]' does not exist")
+
+    def _amis(self):
+        """The ids that SSM holds for those of the images that are aliases, by parameter name."""
+        names = (image.removeprefix(ALIAS) for image in self.images if image.startswith(ALIAS))
+        return {name: f"ami-{hashlib.sha256(name.encode()).hexdigest()[:17]}" for name in names}
+
+    def GetParameters(self, Names):
+        amis = self._amis()
+        return {"Parameters": [{"Name": n, "Value": amis[n]} for n in Names if n in amis]}
 
     def DescribeImages(self, ImageIds):
         (image,) = ImageIds
@@ -160,7 +199,8 @@ class FakeEc2(FakeCloud):
             {"DeviceName": name, "Ebs": {"VolumeSize": 8, "DeleteOnTermination": goes}}
             for name, goes in self.image_volumes.items()
         ]
-        return {"Images": [{"ImageId": image, "BlockDeviceMappings": mappings}]}
+        described = {"RootDeviceName": ROOT_DEVICE, "BlockDeviceMappings": mappings}
+        return {"Images": [{"ImageId": image, **described}]}
 
     def DescribeInstances(self, Filters, MaxResults, NextToken=""):
         assert 5 <= MaxResults <= 1000
@@ -177,10 +217,12 @@ class FakeEc2(FakeCloud):
 
     def _describe(self, vm):
         addressed = vm.state != "terminated" and not vm.unlisted_for
+        reason = {"Code": vm.state_reason.partition(":")[0], "Message": vm.state_reason}
         return {
             "InstanceId": vm.id,
             "InstanceType": vm.type,
             "State": {"Name": vm.state},
+            "StateReason": reason if vm.state_reason else None,
             "LaunchTime": vm.created_at,
             "Placement": {"AvailabilityZone": ZONES[vm.location]},
             "InstanceLifecycle": "spot" if vm.spot else None,

@@ -135,7 +135,7 @@ class FakeGce(FakeCloud):
         if f"{body['name']}.{zone}" in self.vms:
             raise error(409, "alreadyExists")
         boot, *scratch = body["disks"]
-        if (image := boot["initializeParams"]["sourceImage"]) != self.image:
+        if (image := boot["initializeParams"]["sourceImage"]) not in self.images:
             raise error(404, "notFound", f"The resource '{image}' was not found")
         assert boot["boot"] and all(disk["autoDelete"] for disk in body["disks"])
         assert body["machineType"].startswith(f"zones/{zone}/machineTypes/")
@@ -151,6 +151,8 @@ class FakeGce(FakeCloud):
             user_data=metadata["startup-script"],
             key=metadata.get("ssh-keys", "").partition(":")[2],
             spot=body["scheduling"].get("provisioningModel") == "SPOT",
+            image=image,
+            root_gib=int(boot["initializeParams"].get("diskSizeGb", 0)),
             scratch_gib=sum(int(disk["initializeParams"]["diskSizeGb"]) for disk in scratch),
             identity="".join(account["email"] for account in body.get("serviceAccounts", ())),
             public="accessConfigs" in body["networkInterfaces"][0],

@@ -9,6 +9,7 @@ from dispatch.backends.native import runner_messages as messages
 from dispatch.backends.native import runner_package as package
 from dispatch.backends.native.runner_channel import RunnerAbsent, RunnerChannel
 from dispatch.backends.ssh import Ssh
+from dispatch.cloud.first_boot import readiness_command
 from dispatch.config.settings import Settings
 from dispatch.model.cloud import Price
 from dispatch.model.container import Attempt
@@ -40,6 +41,8 @@ class RunnerHost:
         self._news = asyncio.Event()
 
     async def boot(self) -> None:
+        if self._settings.dispatch.prepare_image:
+            await self._ssh.run(readiness_command(self._settings))
         command = self._settings.containers.cloud_vms.boot_probe_command.strip()
         await self._ssh.run(command or "true", as_root=False)
 

@@ -49,10 +49,21 @@ class _Page(Record, Generic[R]):
     next_link: str | None = None
 
 
-class _Outcome(Record):
+class Outcome(Record):
     status: str = ""
     code: str = at("error", "code")
     message: str = at("error", "message")
+
+    @property
+    def is_final(self) -> bool:
+        return self.status in ("Succeeded", "Failed", "Canceled")
+
+    def failure(self) -> Refusal | None:
+        if self.status not in ("Failed", "Canceled"):
+            return None
+        usual = cloud.CloudError if "Internal" in self.code or not self.code else cloud.BadRequest
+        error_type = error_type_of_message(_ERROR_TYPES, self.code, self.message) or usual
+        return Refusal(error_type, self.code or self.status, self.message)
 
 
 class AzureDialect:
@@ -72,9 +83,9 @@ class AzureDialect:
 
     def refusal(self, reply: wire.Reply) -> Refusal:
         try:
-            outcome = read(_Outcome, reply)
+            outcome = read(Outcome, reply)
         except cloud.CloudError:
-            outcome = _Outcome()
+            outcome = Outcome()
         code, message = outcome.code or f"HTTP {reply.status}", outcome.message or reply.text
         error_type = error_type_of_status(reply.status)
         if error_type not in (cloud.CloudError, cloud.RateLimited):
@@ -124,20 +135,17 @@ class AzureApi:
         path = quote(f"{self._subscription()}/providers/{VMS.name}")
         return await self._collect(path, VMS, shape, statusOnly="true")
 
+    async def outcome(self, started: wire.Reply) -> Outcome:
+        """How the operation that `started` names stands now."""
+        if not (link := started.headers.get("Azure-AsyncOperation")):
+            return Outcome(status="Succeeded")
+        return read(Outcome, await self._wire.send(_follow(link)))
+
     async def failure(self, started: wire.Reply) -> Refusal | None:
         """Waits for the operation that `started` names, and says how it failed, if it did."""
-        if not (link := started.headers.get("Azure-AsyncOperation")):
+        if "Azure-AsyncOperation" not in started.headers:
             return None
-
-        async def fetch() -> _Outcome:
-            return read(_Outcome, await self._wire.send(_follow(link)))
-
-        end = await poll(fetch, lambda o: o.status in ("Succeeded", "Failed", "Canceled"))
-        if end.status == "Succeeded":
-            return None
-        usual = cloud.CloudError if "Internal" in end.code or not end.code else cloud.BadRequest
-        error_type = error_type_of_message(_ERROR_TYPES, end.code, end.message) or usual
-        return Refusal(error_type, end.code or end.status, end.message)
+        return (await poll(lambda: self.outcome(started), lambda it: it.is_final)).failure()
 
     async def _collect(
         self, path: str, resource_type: ResourceType, shape: type[R], **query: str

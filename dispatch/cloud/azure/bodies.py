@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from dispatch.cloud.azure.api import ADDRESSES, AzureApi
-from dispatch.cloud.remote.base import scratch_gib
+from dispatch.cloud.remote.base import Disks
 from dispatch.cloud.remote.errors import require
 from dispatch.config.driver_parameters import DriverParameters
 from dispatch.model.cloud import BadRequest, Order
@@ -38,13 +38,15 @@ class Bodies:
             ip["publicIPAddress"] = {"id": address_id, "properties": _GOES_WITH_VM}
         return self._resource(ipConfigurations=[{"name": "ip1", "properties": ip}])
 
-    def machine(self, order: Order, image: Mapping[str, str], key: str, nic_id: str) -> Json:
+    def machine(
+        self, order: Order, image: Mapping[str, str], disks: Disks, key: str, nic_id: str
+    ) -> Json:
         nic = {"id": nic_id, "properties": {"primary": True, **_GOES_WITH_VM}}
         # A maxPrice of -1 is no bid: the VM is never evicted for its price.
         spot = {"priority": "Spot", "evictionPolicy": "Delete", "billingProfile": {"maxPrice": -1}}
         body = self._resource(
             hardwareProfile={"vmSize": order.type.provider_type},
-            storageProfile=self._storage(image, scratch_gib(order.type)),
+            storageProfile=self._storage(image, disks),
             networkProfile={"networkInterfaces": [nic]},
             osProfile=self._os(order.user_data, key),
             **(spot if order.type.preemptible else {}),
@@ -73,12 +75,14 @@ class Bodies:
             "linuxConfiguration": linux,
         }
 
-    def _storage(self, image: Mapping[str, str], scratch: int) -> Json:
-        disk = {"name": f"{self.name}-os", "createOption": "FromImage", "osType": "Linux"}
+    def _storage(self, image: Mapping[str, str], disks: Disks) -> Json:
+        disk: Json = {"name": f"{self.name}-os", "createOption": "FromImage", "osType": "Linux"}
+        if disks.root_gib:
+            disk["diskSizeGB"] = disks.root_gib
         storage: Json = {"imageReference": image, "osDisk": disk | _GOES_WITH_VM}
-        if scratch:
+        if disks.scratch_gib:
             blank = {"name": f"{self.name}-scratch", "createOption": "Empty", **_GOES_WITH_VM}
-            storage["dataDisks"] = [{**blank, "lun": 0, "diskSizeGB": scratch}]
+            storage["dataDisks"] = [{**blank, "lun": 0, "diskSizeGB": disks.scratch_gib}]
         return storage
 
     def image(self, image: str) -> Mapping[str, str]:

@@ -5,6 +5,7 @@ import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
+from typing import NamedTuple
 
 import structlog
 
@@ -30,11 +31,19 @@ from dispatch.cloud.azure.resources import (
 from dispatch.cloud.remote.base import RemoteCloud
 from dispatch.cloud.remote.errors import Refusal, after_acceptance, cloud_call
 from dispatch.cloud.remote.replies import read
+from dispatch.cloud.remote.wire import Reply
 from dispatch.config.settings import Settings
 from dispatch.model.cloud import CloudError, Order, Power, RateLimited, Vm
 from dispatch.model.resources import InstanceType
 
 log = structlog.get_logger()
+
+RESEND_DELETE_AFTER = 60.0  # when its operation cannot be followed
+
+
+class _Deletion(NamedTuple):
+    started: Reply
+    at: float
 
 
 class AzureCloud(RemoteCloud):
@@ -47,6 +56,7 @@ class AzureCloud(RemoteCloud):
         self._prefix = f"compute-{set_id}-"
         self._tagging = asyncio.Lock()
         self._may_read_power = True
+        self._deletions: dict[str, _Deletion] = {}  # by VM name, while the VM is listed
 
     def quota_group(self, instance_type: InstanceType) -> str:
         """Standard_D4as_v5 and Standard_D64as_v5 are one family. All spot VMs share one quota."""
@@ -62,18 +72,19 @@ class AzureCloud(RemoteCloud):
         address = ""
         with suppress(Refusal, CloudError):  # a listing will tell it
             address = await self._address_of(name)
-        return _as_vm(machine, address, Power.ON)
+        return _as_vm(machine, address)
 
     @cloud_call
     async def list(self) -> Sequence[Vm]:
-        everyones = await self._settled(self._api.in_group(VMS, Machine))
-        machines = [machine for machine in everyones if self._is_ours(machine.tags)]
+        in_group = await self._settled(self._api.in_group(VMS, Machine))
+        machines = [machine for machine in in_group if self._is_ours(machine.tags)]
+        for gone in self._deletions.keys() - {machine.name for machine in machines}:
+            del self._deletions[gone]
         if not machines:
             return []
-        addresses, power = await self._addresses_by_nic(), await self._power_by_id()
+        addresses, off = await self._addresses_by_nic(), await self._why_off_by_id()
         return [
-            _as_vm(m, addresses.get(m.nic_id.lower(), ""), power.get(m.id.lower(), Power.ON))
-            for m in machines
+            _as_vm(m, addresses.get(m.nic_id.lower(), ""), off.get(m.id.lower())) for m in machines
         ]
 
     @cloud_call
@@ -88,7 +99,9 @@ class AzureCloud(RemoteCloud):
 
     @cloud_call
     async def destroy(self, vm_id: str) -> None:
-        await self._api.delete(VMS, vm_id)
+        """Azure allows only a few DELETEs of a VM a minute, and takes minutes over each."""
+        if not await self._is_being_deleted(vm_id):
+            await self._delete(vm_id)
 
     @cloud_call
     async def sweep(self) -> None:
@@ -106,6 +119,24 @@ class AzureCloud(RemoteCloud):
                     log.warning("cannot delete a leftover", Name=part.name, error=str(refusal))
                 else:
                     log.info("deleted a leftover", Name=part.name)
+
+    async def _delete(self, name: str) -> None:
+        started = await self._api.delete(VMS, name)
+        if started and started.status == 202:
+            self._deletions[name] = _Deletion(started, asyncio.get_running_loop().time())
+
+    async def _is_being_deleted(self, name: str) -> bool:
+        """Follows the operation of the last DELETE. If that has failed, raises its error, once."""
+        if not (deletion := self._deletions.get(name)):
+            return False
+        try:
+            outcome = await self._api.outcome(deletion.started)
+        except Refusal:  # the role may not read operations, or Azure has forgotten this one
+            return asyncio.get_running_loop().time() < deletion.at + RESEND_DELETE_AFTER
+        if failure := outcome.failure():
+            self._deletions.pop(name, None)
+            raise failure
+        return True
 
     def _is_left_over(self, part: Part) -> bool:
         if not part.name.startswith(self._prefix) or part.user or not part.created_at:
@@ -126,13 +157,15 @@ class AzureCloud(RemoteCloud):
     async def _build(self, name: str, order: Order) -> Machine:
         tags = {**self._tags_for(order), CREATED_AT: datetime.now(UTC).isoformat()}
         bodies = Bodies(self._api, self._parameters, name, tags)
-        image = bodies.image(self._config.image_id)  # a fault in it should cost no part
+        # First, so that a bad ImageID creates nothing.
+        image = bodies.image(self._image_for(order.type))
         try:
             if self._parameters.public_ip:
                 await self._put_part(ADDRESSES, f"{name}-ip", bodies.address())
             # As Azure spells it: Arvados finds a VM's address by comparing this id, case and all.
             nic_id = await self._put_part(NICS, f"{name}-nic", bodies.nic())
-            machine = bodies.machine(order, image, self._key_for(order), nic_id)
+            disks = self._disks_for(order.type)
+            machine = bodies.machine(order, image, disks, self._key_for(order), nic_id)
             started = await self._api.call("PUT", VMS, name, machine)
         except Refusal as refusal:
             if refusal.error_type is not CloudError:
@@ -140,7 +173,7 @@ class AzureCloud(RemoteCloud):
             raise
         with after_acceptance():
             if failure := await self._api.failure(started):
-                await self._api.delete(VMS, name)  # Azure keeps a VM that it failed to make
+                await self._delete(name)  # Azure keeps a VM that it failed to make
         if failure:
             raise failure
         return read(Machine, started)
@@ -174,7 +207,7 @@ class AzureCloud(RemoteCloud):
         }
         return {nic.id.lower(): public.get(nic.public_address_id.lower(), "") for nic in nics}
 
-    async def _power_by_id(self) -> Mapping[str, Power]:
+    async def _why_off_by_id(self) -> Mapping[str, str]:
         try:
             statuses = await self._api.statuses(MachineStatus) if self._may_read_power else []
         except Refusal as refusal:
@@ -183,15 +216,16 @@ class AzureCloud(RemoteCloud):
             # Arvados never asks for this, so a role that was made for it may not allow it.
             log.warning("stopped VMs will be noticed only by TimeoutProbe", error=str(refusal))
             self._may_read_power, statuses = False, []
-        return {status.id.lower(): Power.OFF for status in statuses if status.is_off}
+        return {status.id.lower(): status.reason for status in statuses if status.is_off}
 
 
-def _as_vm(machine: Machine, address: str, power: Power) -> Vm:
+def _as_vm(machine: Machine, address: str, why_off: str | None = None) -> Vm:
     return Vm(
         machine.name,
         machine.size,
         machine.tags,
         address,
-        power=power,
+        power=Power.ON if why_off is None else Power.OFF,
+        state_reason=why_off or "",
         created_at=machine.created_at,
     )

@@ -4,6 +4,7 @@ from datetime import datetime
 
 from pydantic import AwareDatetime, TypeAdapter, ValidationError
 
+from dispatch.cloud.remote.errors import fit_to_show
 from dispatch.cloud.remote.replies import Record, at
 
 CREATED_AT = "created-at"  # the tag by which arvados-dispatch-cloud, too, ages a leftover
@@ -36,11 +37,20 @@ class Machine(Resource):
 
 class _Status(Record):
     code: str = ""
+    message: str = ""
 
 
 class MachineStatus(Record):
     id: str
     statuses: tuple[_Status, ...] = at("properties", "instanceView", "statuses", default=())
+
+    @property
+    def reason(self) -> str:
+        """Azure explains a failure, and otherwise only names the state."""
+        explained = (
+            f"{status.code}: {status.message}" for status in self.statuses if status.message
+        )
+        return fit_to_show(next(explained, ", ".join(status.code for status in self.statuses)))
 
     @property
     def is_off(self) -> bool:

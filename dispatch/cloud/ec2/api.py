@@ -80,11 +80,8 @@ class Ec2Dialect:
         return Refusal(error_type, code, message, reply.status, reply.retry_after)
 
     def _keys(self) -> tuple[str, str, str]:
-        secret = self._parameters.secret_access_key.get_secret_value()
-        if self._parameters.access_key_id or secret:
-            return self._parameters.access_key_id, secret, ""
         try:
-            self._session = self._session or botocore.session.Session()
+            self._session = self._session or new_session(self._parameters)
             if not (credentials := self._session.get_credentials()):
                 raise NoCredentialsError
             keys = credentials.get_frozen_credentials()  # renews those that are about to expire
@@ -93,6 +90,16 @@ class Ec2Dialect:
                 f"AccessKeyID is blank, and AWS's usual places failed: {fit_to_show(str(error))}"
             ) from None
         return keys.access_key, keys.secret_key, keys.token or ""
+
+
+def new_session(parameters: DriverParameters) -> botocore.session.Session:
+    """With the configured keys, or else those that AWS's own tools would use."""
+    session = botocore.session.Session()
+    session.set_config_variable("region", parameters.ec2_region)  # where `aws login` is renewed
+    secret = parameters.secret_access_key.get_secret_value()
+    if parameters.access_key_id or secret:
+        session.set_credentials(parameters.access_key_id, secret)
+    return session
 
 
 class Ec2Api:
@@ -131,6 +138,13 @@ def text(element: Element, path: str) -> str:
     if not (found := element.findtext(path)):
         raise malformed(f"it has no {path}")
     return found
+
+
+def whole_number(element: Element, path: str) -> int:
+    """0 if it is absent."""
+    if not re.fullmatch(r"[0-9]{1,18}", digits := element.findtext(path) or "0"):
+        raise malformed(f"{path} is not a whole number")
+    return int(digits)
 
 
 def timestamp(element: Element, path: str) -> datetime:

@@ -12,6 +12,7 @@ import tenacity
 from dispatch.cloud.ec2 import images, key_pairs
 from dispatch.cloud.ec2.api import Ec2Api, Ec2Dialect, filters, is_local_to_subnet, tag_list
 from dispatch.cloud.ec2.instances import Instance
+from dispatch.cloud.ec2.services import Services
 from dispatch.cloud.ec2.spot_prices import SpotPrices
 from dispatch.cloud.remote.base import RemoteCloud, scratch_gib
 from dispatch.cloud.remote.errors import Refusal, cloud_call
@@ -31,11 +32,11 @@ class Ec2Cloud(RemoteCloud):
     def __init__(self, settings: Settings, set_id: str) -> None:
         parameters = settings.containers.cloud_vms.driver_parameters
         super().__init__(settings, set_id, Ec2Dialect(parameters))
-        self._settings = settings
         self._api = Ec2Api(self._wire)
+        self._services = Services(parameters)
         self._prices = SpotPrices(self._api, parameters.spot_price_update_interval)
         self._key_pairs: dict[str, str] = {}
-        self._retained_volumes: Mapping[str, str] | None = None
+        self._image_volumes: dict[str, Sequence[images.Volume]] = {}
         subnets = parameters.subnet_id or ("",)  # blank: a default subnet of EC2's choice
         self._subnets = Failover(subnets, is_local_to_subnet)
 
@@ -61,8 +62,10 @@ class Ec2Cloud(RemoteCloud):
         reraise=True,
     )
     async def create(self, order: Order) -> Vm:
-        if self._retained_volumes is None:
-            self._retained_volumes = await images.retained_volumes(self._api, self._config.image_id)
+        if (image := self._image_for(order.type)) not in self._image_volumes:
+            must_know = self._settings.dispatch.prepare_image  # to size the root volume
+            look_up = images.image_volumes if must_know else images.image_volumes_if_known
+            self._image_volumes[image] = await look_up(self._api, self._services, image)
         key = self._key_for(order)
         if key and key not in self._key_pairs:
             self._key_pairs[key] = await key_pairs.find_or_import(self._api, key)
@@ -140,7 +143,7 @@ class Ec2Cloud(RemoteCloud):
         """RunInstances's arguments, but for those that depend on the subnet."""
         tags = tag_list(self._tags_for(order))
         launch: dict[str, object] = {
-            "ImageId": self._config.image_id,
+            "ImageId": self._image_for(order.type),
             "InstanceType": order.type.provider_type,
             "MinCount": 1,
             "MaxCount": 1,
@@ -166,14 +169,16 @@ class Ec2Cloud(RemoteCloud):
         return launch
 
     def _volumes(self, instance_type: InstanceType) -> Sequence[object]:
-        volumes = {
-            name: {"VolumeSize": gib} for name, gib in (self._retained_volumes or {}).items()
-        }
-        if size := scratch_gib(instance_type):
-            volumes[SCRATCH_DEVICE] = {
-                "VolumeSize": str(size),
-                "VolumeType": self._parameters.ebs_volume_type,
-            }
+        disks, volume_type = self._disks_for(instance_type), self._parameters.ebs_volume_type
+        volumes: dict[str, dict[str, object]] = {}
+        for volume in self._image_volumes[self._image_for(instance_type)]:
+            if volume.is_root and disks.root_gib:
+                size = max(disks.root_gib, volume.gib + scratch_gib(instance_type))
+                volumes[volume.device] = {"VolumeSize": size, "VolumeType": volume_type}
+            elif volume.is_retained:
+                volumes[volume.device] = {"VolumeSize": volume.gib or None}
+        if disks.scratch_gib:
+            volumes[SCRATCH_DEVICE] = {"VolumeSize": disks.scratch_gib, "VolumeType": volume_type}
         return [
             {"DeviceName": name, "Ebs": {**volume, "DeleteOnTermination": True}}
             for name, volume in volumes.items()

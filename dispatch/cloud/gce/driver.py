@@ -18,7 +18,7 @@ from dispatch.cloud.gce.instances import (
     labels_for,
     metadata_items,
 )
-from dispatch.cloud.remote.base import RemoteCloud, scratch_gib
+from dispatch.cloud.remote.base import RemoteCloud
 from dispatch.cloud.remote.errors import Refusal, after_acceptance, cloud_call, require
 from dispatch.cloud.remote.failover import Failover
 from dispatch.cloud.remote.replies import every_page, read
@@ -26,7 +26,8 @@ from dispatch.config.settings import Settings
 from dispatch.model.cloud import BadRequest, NoCapacity, Order, Vm
 from dispatch.model.resources import InstanceType
 
-MIN_DISK_GIB = 10  # GiB
+MIN_DISK_GIB = 10
+PREEMPTION_NOTICE = 120  # seconds
 
 
 class GceCloud(RemoteCloud):
@@ -137,10 +138,13 @@ class GceCloud(RemoteCloud):
         common: dict[str, object] = {"labels": labels}
         if self._parameters.disk_type:
             common["diskType"] = f"zones/{zone}/diskTypes/{self._parameters.disk_type}"
-        boot = {**common, "sourceImage": self._config.image_id}
+        sizes = self._disks_for(instance_type)
+        boot = {**common, "sourceImage": self._image_for(instance_type)}
+        if sizes.root_gib:
+            boot["diskSizeGb"] = str(sizes.root_gib)
         disks = [{"boot": True, "autoDelete": True, "initializeParams": boot}]
-        if size := scratch_gib(instance_type):
-            blank = {**common, "diskSizeGb": str(max(size, MIN_DISK_GIB))}
+        if sizes.scratch_gib:
+            blank = {**common, "diskSizeGb": str(max(sizes.scratch_gib, MIN_DISK_GIB))}
             disks.append({"deviceName": "scratch", "autoDelete": True, "initializeParams": blank})
         return disks
 
@@ -172,4 +176,6 @@ def _scheduling(instance_type: InstanceType) -> dict[str, object]:
         scheduling["onHostMaintenance"] = "TERMINATE"  # neither can migrate live
     if instance_type.preemptible:
         scheduling |= {"provisioningModel": "SPOT", "instanceTerminationAction": "DELETE"}
+        # Without this, the first sign of preemption is the shutdown itself.
+        scheduling["preemptionNoticeDuration"] = {"seconds": str(PREEMPTION_NOTICE)}
     return scheduling

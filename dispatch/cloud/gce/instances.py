@@ -10,6 +10,7 @@ from typing import Literal
 
 from pydantic import AwareDatetime, TypeAdapter, ValidationError
 
+from dispatch.cloud.remote.errors import fit_to_show
 from dispatch.cloud.remote.replies import Record, at
 from dispatch.model.cloud import Power, Vm
 
@@ -31,6 +32,7 @@ class Instance(Record):
     zone: str  # this and the next are URLs
     machine_type: str
     status: str
+    status_message: str = ""
     creation_timestamp: AwareDatetime | None = None
     labels: dict[str, str] = at("labels", default={})
     items: tuple[_Item, ...] = at("metadata", "items", default=())
@@ -57,6 +59,7 @@ class Instance(Record):
             tags={**set_tag, **self.tags},
             address=self.public_address if public else self.private_address,
             power=Power.OFF if self.status in _OFF else Power.ON,
+            state_reason=fit_to_show(self.status_message) if self.status in _OFF else "",
             created_at=self.creation_timestamp,
         )
 

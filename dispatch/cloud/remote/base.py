@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Awaitable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Protocol, TypeVar
+from typing import NamedTuple, Protocol, TypeVar
 
 from dispatch.cloud.remote.wire import Dialect, Wire
 from dispatch.config.settings import Settings
@@ -19,8 +19,14 @@ class _HasName(Protocol):
 Named = TypeVar("Named", bound=_HasName)
 
 
+class Disks(NamedTuple):
+    root_gib: int  # 0: the image's own size
+    scratch_gib: int  # of a second, blank disk; 0: none
+
+
 class RemoteCloud:
     def __init__(self, settings: Settings, set_id: str, dialect: Dialect) -> None:
+        self._settings = settings
         self._config = settings.containers.cloud_vms
         self._parameters = self._config.driver_parameters
         self._set_id = set_id
@@ -61,6 +67,21 @@ class RemoteCloud:
     def _key_for(self, order: Order) -> str:
         """Blank if the image has the key already."""
         return order.public_key.strip() if self._config.deploy_public_key else ""
+
+    def _image_for(self, instance_type: InstanceType) -> str:
+        return instance_type.image or self._config.image_id
+
+    def _disks_for(self, instance_type: InstanceType) -> Disks:
+        """With PrepareImage, scratch is on the root disk, so nothing needs mounting."""
+        scratch = scratch_gib(instance_type)
+        if not self._settings.dispatch.prepare_image:
+            return Disks(0, scratch)
+        return Disks(system_gib(instance_type) + scratch, 0)
+
+
+def system_gib(instance_type: InstanceType) -> int:
+    """The part of a prepared VM's root disk that is for its image. GPU images are large."""
+    return 100 if instance_type.gpus.count else 30
 
 
 def scratch_gib(instance_type: InstanceType) -> int:
