@@ -17,8 +17,8 @@ ITEMS_AT_ONCE = 200
 
 
 class Refusal(Exception):
-    def __init__(self, status: int, words: str) -> None:
-        super().__init__(words)
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(message)
         self.status = status
 
 
@@ -27,7 +27,7 @@ def guarded(handler: Handler, token: str, *, strict: bool = False) -> Handler:
 
     async def handle(request: web.Request) -> web.StreamResponse:
         try:
-            _check(list(_offered(request, strict)), token, strict)
+            _check(list(_presented_tokens(request, strict)), token, strict)
             return await handler(request)
         except Refusal as refusal:
             return reply({"errors": [str(refusal)]}, refusal.status)
@@ -35,17 +35,17 @@ def guarded(handler: Handler, token: str, *, strict: bool = False) -> Handler:
     return handle
 
 
-def _check(offered: list[str], token: str, strict: bool) -> None:
+def _check(presented: list[str], token: str, strict: bool) -> None:
     if not token:
         raise Refusal(404 if strict else 403, "ManagementToken is not configured")
-    if not offered:
+    if not presented:
         raise Refusal(401, "a token is needed, as Authorization: Bearer TOKEN")
     known = token.encode(errors="replace")
-    if not any(hmac.compare_digest(it.encode(errors="replace"), known) for it in offered):
+    if not any(hmac.compare_digest(it.encode(errors="replace"), known) for it in presented):
         raise Refusal(403, "that is not the ManagementToken")
 
 
-def _offered(request: web.Request, strict: bool) -> Iterator[str]:
+def _presented_tokens(request: web.Request, strict: bool) -> Iterator[str]:
     scheme, _, value = request.headers.get("Authorization", "").partition(" ")
     if strict:
         if scheme:
@@ -60,7 +60,7 @@ def _offered(request: web.Request, strict: bool) -> Iterator[str]:
 
 
 async def parameters(request: web.Request) -> dict[str, str]:
-    """From the query and the form, which wins."""
+    """From the query and the form. If both have a name, the form wins."""
     refusal = Refusal(400, "the request's body is not a URL-encoded form")
     if request.content_type.startswith("multipart/"):
         raise refusal
@@ -77,15 +77,15 @@ def reply(value: Any, status: int = 200) -> web.Response:
 
 
 async def reply_items(request: web.Request, items: Iterable[Any]) -> web.StreamResponse:
-    """In pieces, made only as fast as the client reads them."""
+    """Streams the items, producing them only as fast as the client reads."""
     response = web.StreamResponse(headers={"Content-Type": JSON, "Cache-Control": "no-store"})
     with suppress(ConnectionError):
         await response.prepare(request)
         await response.write(b'{"items":[')
         separator = b""
-        # One by one: items kept for a whole piece would set off full garbage collections.
-        async for piece in in_turns(map(to_json, items), ITEMS_AT_ONCE):
-            await response.write(separator + b",".join(piece))
+        # Encode each item at once: keeping a chunk of objects alive triggers full collections.
+        async for chunk in in_turns(map(to_json, items), ITEMS_AT_ONCE):
+            await response.write(separator + b",".join(chunk))
             separator = b","
         await response.write_eof(b"]}\n")
     return response

@@ -67,7 +67,7 @@ def _change(settings: "Settings", action: str, uuids: list[str], batch: str | No
     return int(client.post(f"/dispatch/v1/{action}", selection)["changed"])
 
 
-class Tally(NamedTuple):
+class Counts(NamedTuple):
     waiting: int = 0
     running: int = 0
     succeeded: int = 0
@@ -91,24 +91,24 @@ def wait(settings: "Settings", uuids: list[str], batch: str | None) -> None:
     Exits with 0 if all were Complete with exit code 0, and else with 1.
     """
     client = controller_client(settings, patient=True)
-    tallies = _of_uuids(client, uuids) if batch is None else _of_batch(client, batch)
-    tally, pause = next(tallies), 0.05
+    updates = _of_uuids(client, uuids) if batch is None else _of_batch(client, batch)
+    counts, pause = next(updates), 0.05
     with _progress_bar() if sys.stderr.isatty() else _progress_lines() as show:
-        while tally.ended < sum(tally):
-            show(tally)
+        while counts.ended < sum(counts):
+            show(counts)
             time.sleep(pause)
-            tally, pause = next(tallies), min(pause * 1.2, 1)
-    click.echo(tally)
-    if tally.failed:
+            counts, pause = next(updates), min(pause * 1.2, 1)
+    click.echo(counts)
+    if counts.failed:
         scope = "" if batch is None else f" --batch {shlex.quote(batch)}"
         note(f"to see why: dispatch containers --failed{scope}")
         raise SystemExit(1)
 
 
-def _of_batch(client: Client, batch: str) -> Iterator[Tally]:
+def _of_batch(client: Client, batch: str) -> Iterator[Counts]:
     while True:
         counts = batch_counts(client, batch)
-        yield Tally(
+        yield Counts(
             waiting=counts["queued"],
             running=counts["locked"] + counts["running"],
             succeeded=counts["complete"] + counts["cancelled"] - counts["failed"],
@@ -116,8 +116,8 @@ def _of_batch(client: Client, batch: str) -> Iterator[Tally]:
         )
 
 
-def _of_uuids(client: Client, uuids: Sequence[str]) -> Iterator[Tally]:
-    """Reads each once, and from then on only what has changed."""
+def _of_uuids(client: Client, uuids: Sequence[str]) -> Iterator[Counts]:
+    """Reads each container once, and from then on only the records that have changed."""
     select = ["state", "exit_code", "revision"]
     newest = page(client, [], select, "revision desc", limit=1)
     revision = newest[0]["revision"] if newest else 0
@@ -127,7 +127,7 @@ def _of_uuids(client: Client, uuids: Sequence[str]) -> Iterator[Tally]:
         for record in _named(client, uuids[start : start + PAGE], select)
     }
     while True:
-        yield Tally(**Counter(outcomes.values()))
+        yield Counts(**Counter(outcomes.values()))
         while changed := page(client, [("revision", ">", revision)], select, "revision"):
             revision = changed[-1]["revision"]
             outcomes |= {
@@ -154,26 +154,26 @@ def _outcome(record: Record) -> str:
 
 
 @contextmanager
-def _progress_bar() -> Iterator[Callable[[Tally], None]]:
+def _progress_bar() -> Iterator[Callable[[Counts], None]]:
     from rich.console import Console
     from rich.progress import BarColumn, Progress, TimeElapsedColumn
 
     columns = BarColumn(bar_width=24), "{task.description}", TimeElapsedColumn()
     with Progress(*columns, console=Console(stderr=True), transient=True) as bar:
         task = bar.add_task("")
-        yield lambda tally: bar.update(
-            task, description=str(tally), completed=tally.ended, total=sum(tally)
+        yield lambda counts: bar.update(
+            task, description=str(counts), completed=counts.ended, total=sum(counts)
         )
 
 
 @contextmanager
-def _progress_lines() -> Iterator[Callable[[Tally], None]]:
+def _progress_lines() -> Iterator[Callable[[Counts], None]]:
     shown, quiet_until = None, 0.0
 
-    def show(tally: Tally) -> None:
+    def show(counts: Counts) -> None:
         nonlocal shown, quiet_until
-        if tally != shown and time.monotonic() >= quiet_until:
-            click.echo(tally, err=True)
-            shown, quiet_until = tally, time.monotonic() + SECONDS_BETWEEN_LINES
+        if counts != shown and time.monotonic() >= quiet_until:
+            click.echo(counts, err=True)
+            shown, quiet_until = counts, time.monotonic() + SECONDS_BETWEEN_LINES
 
     yield show

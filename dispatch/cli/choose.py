@@ -46,7 +46,7 @@ def choose(settings: Settings) -> None:
 
 
 def _lines(stream: IO[bytes]) -> Iterator[bytes]:
-    """Of a line that is too long, only enough to show that it is."""
+    """A line over MAX_LINE is cut just past that limit, so that the caller can refuse it."""
     while line := stream.readline(MAX_LINE + 1):
         rest = line
         while len(rest) > MAX_LINE and not rest.endswith(b"\n"):

@@ -29,7 +29,7 @@ WORKLOAD_COLUMNS = (
     *("submit_s", "runtime_s", "vcpus", "ram_bytes", "scratch_bytes", "gpus", "priority", "kind"),
 )
 NAME_WIDTH = 32
-COMMONEST = 5
+MAX_CAUSES_SHOWN = 5
 
 
 @click.command()
@@ -99,7 +99,7 @@ def _print_records(records: Iterable[Record], count_causes: bool) -> None:
     print_table(["UUID", "NAME", "BATCH", "STATE", "ATTEMPTS", "TIME", "COST", "ENDING"], rows)
     if count_causes and rows:
         note(f"{counted(len(rows))} failed; `dispatch logs UUID` has the output of each")
-        for cause, count in Counter(row[-1] for row in rows).most_common(COMMONEST):
+        for cause, count in Counter(row[-1] for row in rows).most_common(MAX_CAUSES_SHOWN):
             click.echo(f"{count:>9,}  {plain(cause)}", err=True)
 
 

@@ -38,8 +38,8 @@ def print_bill(spent: dict[str, Any]) -> None:
 
 
 def _print_batches(spent: dict[str, Any]) -> None:
-    dearest_first = sorted(spent["by_batch"].items(), key=lambda pair: -pair[1])
-    rows = [(name or "(no batch)", amount) for name, amount in dearest_first]
+    highest_first = sorted(spent["by_batch"].items(), key=lambda pair: -pair[1])
+    rows = [(name or "(no batch)", amount) for name, amount in highest_first]
     rows += [("(boot)", spent["boot"]), ("(idle)", spent["idle"]), ("total", spent["total"])]
     print_table(
         ["BATCH", "COST", "SHARE"],

@@ -40,8 +40,8 @@ def _destroy_all(settings: Settings, *, ask: bool) -> None:
     from dispatch.cloud.drivers import make_cloud
     from dispatch.config.credentials import read_set_id
     from dispatch.model.cloud import CloudError
+    from dispatch.service.locks import service_is_running
     from dispatch.service.logs import configure_logging
-    from dispatch.service.presence import service_is_running
     from dispatch.service.teardown import billed
 
     async def with_cloud(work: Callable[[Cloud], Awaitable[T]]) -> T:
@@ -65,7 +65,7 @@ def _destroy_all(settings: Settings, *, ask: bool) -> None:
 def _confirm(vms: list[Vm]) -> None:
     for vm in vms:
         _tell(f"{vm.id}  {vm.provider_type}  {vm.address}")
-    # Even if none is listed, one may be by the time that we look again.
+    # Listings lag, so ask even if this listing is empty: a VM may appear in the next.
     question = f"Destroy every VM of this pool ({len(vms)} now), and whatever runs there?"
     click.confirm(question, abort=True, err=True)
 

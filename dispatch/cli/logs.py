@@ -26,11 +26,11 @@ def logs(settings: "Settings", uuid: str, follow: bool) -> None:
 
     If it ran more than once, each attempt's comes in turn.
     """
-    relay(controller_client(settings, patient=follow), uuid, follow)
+    print_output(controller_client(settings, patient=follow), uuid, follow)
 
 
-def relay(
-    client: Client, uuid: str, follow: bool, when_quiet: Callable[[], None] = lambda: None
+def print_output(
+    client: Client, uuid: str, follow: bool, on_idle: Callable[[], None] = lambda: None
 ) -> None:
     path = f"{path_of(uuid, '/dispatch/v1')}/output"
     attempt, offset = 1, 0
@@ -47,7 +47,7 @@ def relay(
         elif then != "more" or not (follow or reply.body):
             return
         elif not reply.body:
-            when_quiet()
+            on_idle()
 
 
 def _announce_next(attempts: list[Record], ended: int) -> int:

@@ -11,7 +11,7 @@ import click
 
 from dispatch.cli.client import Client, Refused, ServiceError, controller_client
 from dispatch.cli.display import note, plain
-from dispatch.cli.logs import relay
+from dispatch.cli.logs import print_output
 from dispatch.cli.options import with_settings
 from dispatch.cli.records import path_of, scheduling, why_it_ended
 from dispatch.cli.submit import new_key, send
@@ -58,7 +58,7 @@ def run(settings: "Settings", detach: bool, **spec: Any) -> None:
         if detach:
             click.echo(uuid)
             return
-        relay(client, uuid, follow=True, when_quiet=Reasons(settings, uuid).tell)
+        print_output(client, uuid, follow=True, on_idle=WaitReasons(settings, uuid).show)
         record = client.get(path_of(uuid), select=["exit_code", "ending"])
     except KeyboardInterrupt:
         if not client.has_connected:
@@ -82,10 +82,10 @@ def _submit(client: Client, line: bytes, key: str) -> str:
     except Refused as error:
         if error.status != 400:
             raise
-        raise click.UsageError("\n".join(map(_about_an_option, error.errors))) from None
+        raise click.UsageError("\n".join(map(_as_option_error, error.errors))) from None
 
 
-def _about_an_option(fault: str) -> str:
+def _as_option_error(fault: str) -> str:
     match = re.fullmatch(r"line 1: ([a-z_]+)\S*: (.*)", fault)
     if not match:
         return plain(fault.removeprefix("line 1: "))
@@ -104,21 +104,21 @@ def _cancel(client: Client, uuid: str | None, line: bytes, key: str) -> NoReturn
     raise SystemExit(128 + signal.SIGINT)
 
 
-class Reasons:
+class WaitReasons:
     """Says why a container is not running yet, and never gives the same reason twice."""
 
     def __init__(self, settings: "Settings", uuid: str) -> None:
         self._settings = settings
         self._uuid = uuid
-        self._told: set[str] = set()
+        self._shown: set[str] = set()
         self._quiet_until = 0.0
 
-    def tell(self) -> None:
+    def show(self) -> None:
         if time.monotonic() < self._quiet_until:
             return
         self._quiet_until = time.monotonic() + SECONDS_BETWEEN_REASONS
         entry = scheduling(self._settings, self._uuid)
         reason = entry.get("scheduling_status")
-        if reason and reason not in self._told and entry.get("phase") != "running":
-            self._told.add(reason)
+        if reason and reason not in self._shown and entry.get("phase") != "running":
+            self._shown.add(reason)
             note(f"{self._uuid}: {reason}")

@@ -26,14 +26,14 @@ def serve(settings: "Settings", dry_run: bool) -> None:
     from dispatch.config.errors import ConfigError
     from dispatch.controller.app import StorageError
     from dispatch.service import serve as service
-    from dispatch.service.dry_run import rehearse
+    from dispatch.service.dry_run import dry_run as run_dry
     from dispatch.service.listen import CannotListen
     from dispatch.service.locks import AlreadyRunning, LockLost
     from dispatch.service.logs import configure_logging
 
     configure_logging(settings)
     try:
-        asyncio.run(rehearse(settings, click.echo) if dry_run else service.serve(settings))
+        asyncio.run(run_dry(settings, click.echo) if dry_run else service.serve(settings))
     except ConfigError:
         raise
     except (AlreadyRunning, CannotListen, LockLost, StorageError) as error:

@@ -20,7 +20,8 @@ if TYPE_CHECKING:
     from dispatch.sim.schedule import Rental, Schedule
 
 OUTPUT = click.Path(path_type=Path, dir_okay=False, writable=True, readable=False)
-YOUNG_OBJECTS = 50_000  # between collections; at the default, they keep scanning all that waits
+# With the default threshold, the garbage collector would keep scanning the whole queue.
+GC_THRESHOLD = 50_000
 OTHER_PICTURES = (".png", ".jpg", ".jpeg", ".gif", ".webp", ".pdf")
 
 
@@ -63,7 +64,7 @@ def simulate(
         section = settings.dispatch.model_copy(update={"policy": policy})
         settings = settings.model_copy(update={"dispatch": section})
 
-    gc.set_threshold(YOUNG_OBJECTS)
+    gc.set_threshold(GC_THRESHOLD)
     with click.progressbar(
         length=len(rows),
         label=f"simulating {counted(len(rows))}",
@@ -89,7 +90,7 @@ def simulate(
 
 
 def _check_outputs(outputs: Iterable[Path | None], inputs: Iterable[Path]) -> None:
-    """Before the simulation, which may take minutes."""
+    """Called first, so that a bad path does not waste a simulation that may take minutes."""
     taken = {path.resolve() for path in inputs}
     for path in filter(None, outputs):
         if path.resolve() in taken:

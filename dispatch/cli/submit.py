@@ -54,7 +54,7 @@ def submit(settings: "Settings", file: BinaryIO, batch: str | None) -> None:
     except Refused as error:
         if error.status != 400:
             raise
-        raise BadFile(*(_placed(fault, name, lines) for fault in error.errors)) from None
+        raise BadFile(*(_with_location(fault, name, lines) for fault in error.errors)) from None
     sys.stdout.write("".join(f"{uuid}\n" for uuid in uuids))
 
 
@@ -104,7 +104,7 @@ def _from_yaml(content: bytes, name: str) -> Lines:
     return Lines("\n".join(map(json.dumps, parsed.root)).encode(), source_line)
 
 
-def _placed(fault: str, name: str, lines: Lines) -> str:
+def _with_location(fault: str, name: str, lines: Lines) -> str:
     if match := re.fullmatch(r"line (\d+): (([^.:]*).*)", fault, re.DOTALL):
         fault = f"line {lines.source_line(int(match[1]), match[3])}: {match[2]}"
     return f"{name}: {fault}"

@@ -1,4 +1,4 @@
-"""Pauses that double while something keeps failing."""
+"""Exponential backoff."""
 
 from dataclasses import dataclass
 from math import inf

@@ -79,7 +79,7 @@ class Progress:
     started: bool = False  # its command began: Locked becomes Running
     offset: int = 0
     output: bytes = field(default=b"", repr=False)
-    ending: Ending | None = None  # sent with the last of the output
+    ending: Ending | None = None  # sent with the last chunk of output
     image_digest: str = ""  # of the image that it runs, once that is known
 
 
@@ -90,7 +90,7 @@ class Receipt(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Usage:
-    """What an instance has used so far. Seconds count from its order, and never go down."""
+    """What an instance has used so far. Seconds count from its creation, and never decrease."""
 
     instance_id: str
     instance_type: str

@@ -21,7 +21,7 @@ class HostUnreachable(HostError):
 
 
 class HostRefused(HostError):
-    """The host answered with a failure. The command is over, whatever it did."""
+    """The host answered with a failure. The command has finished, and can have no later effect."""
 
 
 class Phase(StrEnum):
@@ -33,7 +33,7 @@ class Phase(StrEnum):
 
 @dataclass(frozen=True, slots=True)
 class Process:
-    """One attempt on a VM. Of this, crunch-run tells only the UUID."""
+    """One attempt on a VM. crunch-run reports only the UUID."""
 
     attempt: Attempt
     phase: Phase = Phase.RUNNING
@@ -105,7 +105,7 @@ class Host(Protocol):
     """One VM. Calls may overlap. All but `news` end in bounded time, and raise only HostError."""
 
     async def boot(self) -> None:
-        """Returns if BootProbeCommand succeeds."""
+        """Runs BootProbeCommand, and raises if it fails."""
 
     async def probe(self, prices: Sequence[Price] = ()) -> Report:
         """What is there now. Deploys the runner first, if need be."""

@@ -1,4 +1,4 @@
-"""Wake-ups that coalesce."""
+"""Change notifications, merged so that a busy reader handles each key once."""
 
 import asyncio
 from contextlib import suppress
@@ -23,15 +23,15 @@ class Inbox:
     def wake(self) -> None:
         self._woken.set()
 
-    def take(self, most: int | None = None) -> list[str]:
-        keys = list(islice(self._keys, most))
+    def take(self, limit: int | None = None) -> list[str]:
+        keys = list(islice(self._keys, limit))
         for key in keys:
             del self._keys[key]
         return keys
 
     async def wait(self, until: float = inf) -> bool:
         """Returns True once woken since the last wait, or False at `until` by Clock.now."""
-        if until == inf or self._woken.is_set():  # most waits are spared a timer
+        if until == inf or self._woken.is_set():  # the common cases need no timer
             await self._woken.wait()
         else:
             with suppress(TimeoutError):

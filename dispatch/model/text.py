@@ -1,4 +1,4 @@
-"""Others' words, made safe for a log or a terminal."""
+"""Makes untrusted text safe for a log or a terminal."""
 
 
 def printable(text: str) -> str:

@@ -1,4 +1,4 @@
-"""Going through a long collection without keeping the loop from its other work."""
+"""Iterating over a long collection in chunks, without blocking the event loop."""
 
 import asyncio
 from collections.abc import AsyncIterator, Iterable
@@ -9,8 +9,8 @@ T = TypeVar("T")
 
 
 async def in_turns(items: Iterable[T], at_once: int) -> AsyncIterator[list[T]]:
-    """Other tasks run between the pieces, so `items` must not be a view of what they change."""
+    """Other tasks run between the chunks, so `items` must not be a view of what they change."""
     rest = iter(items)
-    while piece := list(islice(rest, at_once)):
-        yield piece
+    while chunk := list(islice(rest, at_once)):
+        yield chunk
         await asyncio.sleep(0)

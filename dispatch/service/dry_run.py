@@ -27,20 +27,20 @@ from dispatch.model.host import Connect, Host
 from dispatch.model.resources import InstanceType
 from dispatch.scheduler.dispatcher import Dispatcher
 from dispatch.service.listen import runner_of
+from dispatch.service.locks import service_is_running
 from dispatch.service.logs import LEVELS, configure_logging
 from dispatch.service.narrator import Narrator
-from dispatch.service.presence import service_is_running
 from dispatch.service.read_only import ReadOnlyCloud, ReadOnlyController, ReadOnlyHost
 
 
-async def rehearse(settings: Settings, write: Callable[[str], None]) -> None:
-    """Until SIGTERM or SIGINT."""
+async def dry_run(settings: Settings, write: Callable[[str], None]) -> None:
+    """Runs until SIGTERM or SIGINT."""
     this = asyncio.current_task()
     assert this
     for stop in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(stop, this.cancel)
     check_servable(settings)
-    _hush_log(settings)
+    _log_only_errors(settings)
     try:
         with suppress(asyncio.CancelledError):
             await _narrate(settings, Narrator(write))
@@ -59,8 +59,8 @@ async def _narrate(settings: Settings, narrator: Narrator) -> None:
             tasks.create_task(narrator.follow(dispatcher), name="narrator")
 
 
-def _hush_log(settings: Settings) -> None:
-    """Its lines would tell of things that are not being done."""
+def _log_only_errors(settings: Settings) -> None:
+    """The usual log lines would describe actions that a dry run does not take."""
     if LEVELS[settings.system_logs.log_level] > LEVELS["debug"]:
         logs = settings.system_logs.model_copy(update={"log_level": "error"})
         configure_logging(settings.model_copy(update={"system_logs": logs}))

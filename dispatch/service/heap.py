@@ -1,9 +1,9 @@
 """Keeps Python's cycle collector from stalling the loop.
 
 A full collection visits every object, which takes half a second with a long queue and a large pool.
-So what survives a slow one is frozen, and later ones pass it over. Frozen objects are still freed
-when their last reference goes, but not if they die in a cycle, as an instance does: those wait
-until the heap has grown enough for a look at all of it to be worth the stall.
+So the objects that survive a slow collection are frozen, and later collections skip them. A frozen
+object is still freed when its last reference goes, but not if it is part of a reference cycle. To
+free those, everything is unfrozen and collected whenever the heap has grown by half.
 """
 
 import asyncio
@@ -12,8 +12,8 @@ import sys
 import time
 
 SLOW = 0.01  # seconds of CPU
-THRESHOLDS = (700, 5, 1)  # the defaults let too much gather between full collections
-REVIEW_INTERVAL = 3600.0
+THRESHOLDS = (700, 5, 1)  # more frequent than the defaults, so that each collection is short
+CHECK_INTERVAL = 3600.0
 GROWTH = 1.5
 OLDEST = 2
 
@@ -28,24 +28,24 @@ async def tend_heap() -> None:
         elif info["generation"] == OLDEST and time.thread_time() - began > SLOW:
             gc.freeze()
 
-    gc.freeze()  # the imports
+    gc.freeze()  # imported modules are never garbage
     before = gc.get_threshold()
     gc.set_threshold(*THRESHOLDS)
     gc.callbacks.append(freeze_if_slow)
     try:
-        await _thaw_after_growth()
+        await _collect_after_growth()
     finally:
         gc.callbacks.remove(freeze_if_slow)
         gc.set_threshold(*before)
         gc.unfreeze()
 
 
-async def _thaw_after_growth() -> None:
-    least = sys.getallocatedblocks()
+async def _collect_after_growth() -> None:
+    baseline = sys.getallocatedblocks()
     while True:
-        await asyncio.sleep(REVIEW_INTERVAL)
-        if sys.getallocatedblocks() > GROWTH * least:
+        await asyncio.sleep(CHECK_INTERVAL)
+        if sys.getallocatedblocks() > GROWTH * baseline:
             gc.unfreeze()
             gc.collect()
-            least = sys.getallocatedblocks()
-        least = min(least, sys.getallocatedblocks())
+            baseline = sys.getallocatedblocks()
+        baseline = min(baseline, sys.getallocatedblocks())

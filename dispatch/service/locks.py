@@ -8,6 +8,7 @@ from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
 import psycopg
 import structlog
@@ -21,14 +22,16 @@ ADVISORY_LOCK = 10005  # the one that arvados-dispatch-cloud takes
 RETRY_SECONDS = 5.0
 CHECK_SECONDS = 2.0
 ANSWER_SECONDS = 10.0
+CONNECT_TIMEOUT = 2.0
 
 TAKE = f"SELECT pg_try_advisory_lock({ADVISORY_LOCK})"
-# A connection pooler can swap the session under us, so an answer alone proves too little.
+# A connection pooler can swap our session, so a live connection does not prove that we hold it.
 STILL_HELD = f"""
     SELECT count(*) > 0 FROM pg_locks
     WHERE locktype = 'advisory' AND objid = {ADVISORY_LOCK} AND pid = pg_backend_pid() AND granted
 """
-# If our host vanishes, the server frees the lock in a minute, not hours, yet long after we gave up.
+# If our host vanishes, the server frees the lock after a minute instead of hours. That is still
+# long after this process would have noticed the loss and stopped.
 KEEP_ALIVE = """
     SELECT set_config('tcp_keepalives_idle', '30', false),
            set_config('tcp_keepalives_interval', '10', false),
@@ -76,14 +79,14 @@ def _file_lock(settings: Settings) -> Iterator[None]:
             settings.locations.fault(("Dispatch", "StateDirectory"), problem)
         ) from None
     try:
-        _claim(descriptor, path)
+        _flock(descriptor, path)
         yield
     finally:
         # The file stays: deleting it would let two processes lock two files of one name.
         os.close(descriptor)
 
 
-def _claim(descriptor: int, path: Path) -> None:
+def _flock(descriptor: int, path: Path) -> None:
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
@@ -126,8 +129,8 @@ async def _try_lock(conninfo: str) -> Connection | None:
         connection = await psycopg.AsyncConnection.connect(conninfo, autocommit=True)
     taken = False
     try:
-        await _ask(connection, KEEP_ALIVE)
-        taken = await _ask(connection, TAKE)
+        await _query(connection, KEEP_ALIVE)
+        taken = await _query(connection, TAKE)
     finally:
         if not taken:
             await connection.close()
@@ -136,7 +139,7 @@ async def _try_lock(conninfo: str) -> Connection | None:
 
 @asynccontextmanager
 async def _guarded_by(connection: Connection) -> AsyncIterator[None]:
-    """Cancels the body when the lock goes, by making a timeout that has none expire."""
+    """Cancels the body when the lock is lost, by expiring a timeout that had no deadline."""
     scope = asyncio.timeout(None)
 
     async def guard() -> str:
@@ -169,8 +172,8 @@ async def _guarded_by(connection: Connection) -> AsyncIterator[None]:
 
 async def _until_lost(connection: Connection) -> str:
     try:
-        while await _ask(connection, STILL_HELD):
-            # None will come. Unlike a sleep, this ends the moment that the server hangs up.
+        while await _query(connection, STILL_HELD):
+            # No notification will come. Unlike a sleep, this ends as soon as the server hangs up.
             async for _ in connection.notifies(timeout=CHECK_SECONDS):
                 pass
     except (psycopg.Error, TimeoutError) as error:
@@ -178,7 +181,7 @@ async def _until_lost(connection: Connection) -> str:
     return "the database no longer lists it as ours"
 
 
-async def _ask(connection: Connection, query: str) -> bool:
+async def _query(connection: Connection, query: str) -> bool:
     # Cancelling would not do: psycopg then waits for the frozen server to cancel the query.
     loop = asyncio.get_running_loop()
     deadline = loop.call_later(ANSWER_SECONDS, _hang_up, connection)
@@ -202,3 +205,28 @@ def _explain(error: Exception) -> str:
     if isinstance(error, TimeoutError):
         return f"the database did not answer in {ANSWER_SECONDS:g}s"
     return " ".join(str(error).split())
+
+
+def service_is_running(settings: Settings) -> bool:
+    """For commands that go straight to the cloud or the database."""
+    if settings.standalone:
+        return _is_locked(settings)
+    # With Arvados it may be on another machine, and listens only while it holds the lock.
+    return any(map(_is_listening, settings.services.dispatch_cloud.internal_urls))
+
+
+def _is_locked(settings: Settings) -> bool:
+    try:
+        with (settings.dispatch.state_directory / LOCK_FILE).open("rb") as lock:
+            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    return False
+
+
+def _is_listening(url: str) -> bool:
+    parts = urlsplit(url)
+    address = (parts.hostname, parts.port or (443 if parts.scheme == "https" else 80))
+    with suppress(OSError), socket.create_connection(address, CONNECT_TIMEOUT):
+        return True
+    return False

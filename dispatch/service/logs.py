@@ -41,7 +41,7 @@ def configure_logging(settings: Settings) -> None:
         processors=[
             structlog.processors.add_log_level,
             structlog.processors.TimeStamper(fmt="iso", key="time"),
-            # The richer kinds of traceback print local variables, and tokens with them.
+            # structlog's other traceback formats print local variables, which hold tokens.
             structlog.processors.format_exc_info,
             _as_text if as_text else _as_json,
         ],

@@ -1,6 +1,6 @@
-"""A Controller, Cloud and Host that pass reads on, and only tell of writes.
+"""A Controller, Cloud and Host that forward reads, and report writes without making them.
 
-Each names every method, so that one added to an interface cannot slip through as a read.
+Each class lists every method, so that a write added to an interface is never forwarded by mistake.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -45,7 +45,7 @@ class ReadOnlyController:
         return await cast(BuiltinController, self._controller).changes(cursor)
 
     async def lock(self, uuid: str) -> Status:
-        """Seems to work, so that the error of a container that cannot run comes to light."""
+        """Pretends to succeed, so that the error of an unsatisfiable container is shown next."""
         self._would(f"lock container {uuid}")
         return Status(uuid, State.LOCKED, 1, await self.identity())
 

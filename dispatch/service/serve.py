@@ -16,6 +16,8 @@ from dispatch.backends.arvados.client import ArvadosClient
 from dispatch.backends.connect import connector, public_key
 from dispatch.cloud.drivers import make_cloud
 from dispatch.config.credentials import FILE_NAME, Credentials, ensure_credentials
+from dispatch.config.errors import ConfigError
+from dispatch.config.load import load_settings
 from dispatch.config.servable import check_servable
 from dispatch.config.settings import Settings
 from dispatch.controller.app import MAX_BODY, controller_routes
@@ -25,10 +27,11 @@ from dispatch.scheduler.dispatcher import Dispatcher
 from dispatch.service.heap import tend_heap
 from dispatch.service.listen import listen, runner_of
 from dispatch.service.locks import sole_dispatcher
-from dispatch.service.reload import reloaded
 from dispatch.service.systemd import notify
 
 log = structlog.get_logger()
+
+RELOADED = {"daemons", "secrets"}  # the keys of the Dispatch section that SIGHUP reads again
 
 
 class Service(NamedTuple):
@@ -38,17 +41,17 @@ class Service(NamedTuple):
 
 
 async def serve(settings: Settings) -> None:
-    """Until SIGTERM or SIGINT, which leave the VMs and their containers running."""
+    """Runs until SIGTERM or SIGINT, which leave the VMs and their containers running."""
     loop, this = asyncio.get_running_loop(), asyncio.current_task()
     assert this
-    hung_up = asyncio.Event()
-    loop.add_signal_handler(signal.SIGHUP, hung_up.set)
+    sighup = asyncio.Event()
+    loop.add_signal_handler(signal.SIGHUP, sighup.set)
     for stop in (signal.SIGTERM, signal.SIGINT):
         loop.add_signal_handler(stop, this.cancel)
     with suppress(asyncio.CancelledError):
         async with open_service(settings) as service, asyncio.TaskGroup() as tasks:
             tasks.create_task(service.dispatcher.run(), name="dispatcher")
-            tasks.create_task(_reload_when(hung_up, service.dispatcher), name="reload")
+            tasks.create_task(_reload_on(sighup, service.dispatcher), name="reload")
             tasks.create_task(tend_heap(), name="heap")
             log.info("dashboard", URL=f"{service.url}/", Hint=_how_to_sign_in(settings))
             log.info("listening", URL=service.url, Standalone=settings.standalone)
@@ -62,7 +65,7 @@ async def open_service(settings: Settings) -> AsyncIterator[Service]:
     check_servable(settings)
     for warning in settings.warnings:
         log.warning("configuration", Warning=str(warning))
-    _allow_a_socket_for_each_vm()
+    _raise_open_file_limit()
     clock, credentials = Clock(), ensure_credentials(settings)
     connect = connector(settings, credentials)
     async with sole_dispatcher(settings), AsyncExitStack() as stack:
@@ -105,16 +108,42 @@ def _how_to_sign_in(settings: Settings) -> str:
     return f"open it in a browser, and sign in with management_token from {path}"
 
 
-async def _reload_when(hung_up: asyncio.Event, dispatcher: Dispatcher) -> None:
+async def _reload_on(sighup: asyncio.Event, dispatcher: Dispatcher) -> None:
     while True:
-        await hung_up.wait()
-        hung_up.clear()
-        if settings := await asyncio.to_thread(reloaded, dispatcher.settings):
+        await sighup.wait()
+        sighup.clear()
+        if settings := await asyncio.to_thread(_reloaded, dispatcher.settings):
             await dispatcher.reconfigure(settings)
             log.info("configuration reloaded")
 
 
-def _allow_a_socket_for_each_vm() -> None:
+def _reloaded(current: Settings) -> Settings | None:
+    """`current` with the RELOADED keys read again, or None if the files have faults."""
+    try:
+        written = load_settings(current.sources)
+        settings = _with_reloaded_keys(current, written)
+        check_servable(settings)
+    except ConfigError as error:
+        log.error("configuration not reloaded", Faults=[str(fault) for fault in error.faults])
+        return None
+    if written.model_dump() != settings.model_dump():
+        log.warning("only Dispatch.Daemons and Dispatch.Secrets are reloaded: restart for the rest")
+    return settings
+
+
+def _with_reloaded_keys(current: Settings, written: Settings) -> Settings:
+    changes = {name: getattr(written.dispatch, name) for name in RELOADED}
+    fields = {name: getattr(current, name) for name in Settings.model_fields}
+    fields |= {
+        "dispatch": current.dispatch.model_copy(update=changes),
+        "locations": written.locations,
+    }
+    # Not model_copy, which would also copy what was derived from the old values.
+    return Settings.model_construct(**fields)
+
+
+def _raise_open_file_limit() -> None:
+    """Each VM needs a socket."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 16384)), hard))

@@ -55,7 +55,7 @@ class MemoryController:
         self.usage: dict[str, Usage] = {}
         self.charges: dict[Attempt, Charge] = {}
         self._limits = rules.Limits(containers.max_dispatch_attempts, containers.max_retry_attempts)
-        self._longest_poll = containers.cloud_vms.poll_interval
+        self._poll_seconds = containers.cloud_vms.poll_interval
         self._held: set[str] = set()
         self._waiting: list[tuple[int, str]] = []  # sorted, with the priority negated
         self._changes: list[str] = []  # the UUID that each revision changed
@@ -67,16 +67,16 @@ class MemoryController:
         job = job or Job(Attempt(container.uuid, 0), command=())
         record = Record(container, rules.Lifecycle(priority, retries), job)
         self.records[container.uuid] = record
-        self._file(record)
+        self._index(record)
 
     def change(self, uuid: str, lifecycle: rules.Lifecycle) -> Status:
         record = self.records[uuid]
         if lifecycle != record.lifecycle:
             self._held.discard(uuid)
-            if place := _place_in_queue(record):
-                del self._waiting[bisect_left(self._waiting, place)]
+            if key := _queue_key(record):
+                del self._waiting[bisect_left(self._waiting, key)]
             record.lifecycle = lifecycle
-            self._file(record)
+            self._index(record)
         return record.status
 
     async def identity(self) -> str:
@@ -112,7 +112,7 @@ class MemoryController:
         if start == len(self._changes):
             self._changed.clear()
             with suppress(TimeoutError):
-                async with asyncio.timeout(self._longest_poll):
+                async with asyncio.timeout(self._poll_seconds):
                     await self._changed.wait()
         page = self._changes[start : start + PAGE]
         records = (self.records[uuid] for uuid in dict.fromkeys(page))
@@ -146,18 +146,18 @@ class MemoryController:
             raise ControllerRefused(f"no container {uuid}")
         return self.records[uuid].lifecycle
 
-    def _file(self, record: Record) -> None:
+    def _index(self, record: Record) -> None:
         uuid = record.container.uuid
         if record.lifecycle.state.held:
             self._held.add(uuid)
-        if place := _place_in_queue(record):
-            insort(self._waiting, place)
+        if key := _queue_key(record):
+            insort(self._waiting, key)
         self._changes.append(uuid)
         record.revision = len(self._changes)
         self._changed.set()
 
 
-def _place_in_queue(record: Record) -> tuple[int, str] | None:
+def _queue_key(record: Record) -> tuple[int, str] | None:
     lifecycle = record.lifecycle
     waits = lifecycle.state is State.QUEUED and lifecycle.priority
     return (-lifecycle.priority, record.container.uuid) if waits else None

@@ -9,7 +9,7 @@ from dispatch.model.host import Daemon, HostUnreachable, Launch, Report
 from dispatch.sim.machine import Machine
 
 CONNECT_TIMEOUT = 90.0
-PIECE = 64 * 1024
+OUTPUT_CHUNK = 64 * 1024
 
 
 class MemoryHost:
@@ -45,7 +45,7 @@ class MemoryHost:
 
     async def output(self, attempt: Attempt, offset: int) -> bytes:
         task = self._in_session().tasks.get(attempt)
-        return task.output[offset : offset + PIECE] if task else b""
+        return task.output[offset : offset + OUTPUT_CHUNK] if task else b""
 
     async def collect(self, attempt: Attempt) -> None:
         self._in_session().collect(attempt)
@@ -57,7 +57,7 @@ class MemoryHost:
         self._in_session().stop_daemon(name)
 
     def close(self) -> None:
-        """What was sent before may still land, so the session stays."""
+        """Keeps the session, since commands that were already sent may still arrive."""
 
     def _reach(self) -> Machine:
         if not self._machine.answers:

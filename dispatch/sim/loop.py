@@ -37,7 +37,7 @@ class VirtualLoop(asyncio.SelectorEventLoop):
         elif seconds is None:
             raise RuntimeError("every task waits, and no timer is set")
         else:
-            # The timer's own time, since now + (then - now) may fall short of it.
+            # Not now + delay, which rounding may leave just short of the timer.
             self._now = self._scheduled[0].when()  # type: ignore[attr-defined]
 
 

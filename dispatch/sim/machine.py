@@ -39,7 +39,7 @@ class DaemonProgram:
 
 @dataclass(slots=True)
 class Software:
-    """How what runs on the machines behaves, and who is told of it."""
+    """How containers and daemons behave on the machines, and a hook for observing them."""
 
     program: Callable[["Machine", Launch], Program]
     daemon: Callable[["Machine", Daemon], DaemonProgram] = lambda machine, daemon: DaemonProgram()
@@ -143,7 +143,7 @@ class Machine:
             self._bring_up(self._definitions[name], self.daemons[name].rejected_version)
 
     def lose_processes(self, why: str) -> None:
-        """As a reboot or a power cut does."""
+        """Ends every process at once, as a reboot or a power cut does."""
         for name in self.daemons:
             self._cancel_timer(name)
         for task in self.tasks.values():

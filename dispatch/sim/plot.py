@@ -47,7 +47,7 @@ def plot(schedule: Schedule) -> str:
 
 
 def _steps(spans: Iterable[tuple[int, int, float]]) -> Steps:
-    """The sum of amounts that each last from one second until another."""
+    """A step function: the sum of amounts that each apply over an interval."""
     changes: defaultdict[int, float] = defaultdict(float)
     for since, until, amount in spans:
         changes[since] += amount
@@ -57,7 +57,7 @@ def _steps(spans: Iterable[tuple[int, int, float]]) -> Steps:
 
 
 def _peaks(steps: Steps, moments: list[float]) -> list[float]:
-    """The highest level since the moment before, so that no burst falls between two pixels."""
+    """The maximum between each sample and the previous one, so that short bursts still show."""
     peaks, level, ahead = [], 0.0, steps[::-1]
     for moment in moments:
         peak = level

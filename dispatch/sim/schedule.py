@@ -9,7 +9,7 @@ from typing import NamedTuple
 from dispatch.model.resources import InstanceType
 from dispatch.sim.workload import Row
 
-LEAST_BILLED_SECONDS = 60
+MIN_BILLED_SECONDS = 60
 
 
 class Rental(NamedTuple):
@@ -20,7 +20,7 @@ class Rental(NamedTuple):
 
     @property
     def billed_seconds(self) -> int:
-        return max(self.destroyed - self.ordered, LEAST_BILLED_SECONDS)
+        return max(self.destroyed - self.ordered, MIN_BILLED_SECONDS)
 
     @property
     def cost(self) -> float:

@@ -72,7 +72,7 @@ def parse_workload(text: str) -> list[Row]:
 
 
 def _find_header(lines: Iterator[str]) -> tuple[int, str, list[str]]:
-    """Its line's number, its separator and its names. A title may stand above it."""
+    """The header's line number, separator and column names. A title may stand above it."""
     for number, line in zip(range(1, LINES_ABOVE_HEADER + 2), lines, strict=False):
         separator = max(SEPARATORS, key=line.count)
         cells = next(csv.reader([line[:10_000]], delimiter=separator, skipinitialspace=True), [])
@@ -91,7 +91,7 @@ def _column(header: list[str], name: str, line: int) -> int:
 
 def _row(cells: Sequence[str], columns: Sequence[int], width: int) -> Row:
     *numbered, kind = columns
-    # Some programs leave out a last cell that is empty, as a kind may be.
+    # Some programs leave out the last cell of a row if it is empty.
     if len(cells) <= max(numbered) or any(cell.strip() for cell in cells[width:]):
         raise ValueError(f"{len(cells)} cells, where the header has {width}")
     submit, runtime, vcpus, ram, scratch, gpus, priority = (

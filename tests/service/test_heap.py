@@ -25,12 +25,12 @@ def test_frozen_garbage_is_passed_over_until_the_heap_has_grown(monkeypatch):
         gc.collect()
         del cycle
         newcomer = weakref.ref(Cycle())
-        await asyncio.sleep(heap.REVIEW_INTERVAL)
+        await asyncio.sleep(heap.CHECK_INTERVAL)
         gc.collect()
         assert survivor() and not newcomer()
 
         blocks *= 2
-        await asyncio.sleep(heap.REVIEW_INTERVAL)
+        await asyncio.sleep(heap.CHECK_INTERVAL)
         assert not survivor()
 
         tending.cancel()

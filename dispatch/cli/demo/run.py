@@ -33,7 +33,7 @@ INTERRUPTED = 130
 
 
 async def run_demo(given: Settings) -> int:
-    """Its exit status."""
+    """Returns the exit status."""
     loop, interrupted = asyncio.get_running_loop(), asyncio.Event()
     for stop in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         loop.add_signal_handler(stop, interrupted.set)
@@ -45,15 +45,15 @@ async def run_demo(given: Settings) -> int:
             try:
                 await _run_batch(service, client, interrupted)
             finally:
-                await Teardown(service.dispatcher.cloud, say=lambda news: None).run()
+                await Teardown(service.dispatcher.cloud, say=lambda message: None).run()
             if interrupted.is_set():
                 click.echo("Interrupted. The VMs are destroyed.", err=True)
                 return INTERRUPTED
-            return await asyncio.to_thread(_conclude, client)
+            return await asyncio.to_thread(_print_results, client)
 
 
 def _configure(directory: Path, given: Settings) -> Settings:
-    """Its own state directory gives it a set id of its own, so it touches no other VM."""
+    """A new state directory means a new instance set id, so the demo touches no other VM."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         url = f"http://127.0.0.1:{free.getsockname()[1]}"
     types = given.model_dump(mode="json", by_alias=True)["InstanceTypes"]
@@ -75,7 +75,7 @@ async def _run_batch(service: Service, client: Client, interrupted: asyncio.Even
     click.echo(
         f"Running {len(RECORDS)} containers on at most {MAX_INSTANCES} loopback VMs: SSH "
         "endpoints on this machine.\nThe processes are real; the VMs' sizes, GPUs and prices are "
-        f"made up.\n{_invitation(service)}\n"
+        f"made up.\n{_dashboard_link(service)}\n"
     )
     async with asyncio.TaskGroup() as tasks:
         running = tasks.create_task(dispatcher.run(), name="dispatcher")
@@ -85,7 +85,7 @@ async def _run_batch(service: Service, client: Client, interrupted: asyncio.Even
         running.cancel()
 
 
-def _invitation(service: Service) -> str:
+def _dashboard_link(service: Service) -> str:
     """The token is shown to a person, and never written to what may be a log."""
     if Console().is_terminal:
         return f"Dashboard: {service.url}/#token={service.credentials.management_token}"
@@ -114,7 +114,7 @@ def _unfinished(client: Client) -> bool:
     return bool(records.page(client, [("state", "not in", records.FINAL)], ["uuid"], limit=1))
 
 
-def _conclude(client: Client) -> int:
+def _print_results(client: Client) -> int:
     ended = list(records.every(client, [], None))
     failed = [record for record in ended if record["exit_code"] != 0]
     click.echo(f"\n{len(ended) - len(failed)} succeeded, {len(failed)} failed:")
