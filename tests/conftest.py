@@ -7,6 +7,7 @@ from hypothesis import settings
 os.environ.update(
     AWS_ACCESS_KEY_ID="dummy",
     AWS_SECRET_ACCESS_KEY="dummy",
+    AWS_CONFIG_FILE=os.devnull,
     AWS_EC2_METADATA_DISABLED="true",
     AZURE_POD_IDENTITY_AUTHORITY_HOST="disabled",  # not a URL, so nothing is asked
     NO_GCE_CHECK="true",

@@ -7,6 +7,7 @@ import click
 # Each command and the module of this package that defines it, in the order of --help.
 COMMANDS: dict[str, str] = {
     "demo": "demo",
+    "init": "init",
     "serve": "serve",
     "run": "run",
     "submit": "submit",

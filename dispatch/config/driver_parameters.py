@@ -1,6 +1,7 @@
 """Containers.CloudVMs.DriverParameters: the keys of every driver, side by side."""
 
 import os
+from functools import cached_property
 
 from pydantic import Field, SecretStr, field_validator
 
@@ -51,12 +52,23 @@ class DriverParameters(Section):
     credentials_file: str = ""
     service_account: str = ""
     disk_type: str = ""
+    network_tags: Names = ()
 
     @field_validator("instance_type_quota_groups")
     @classmethod
     def _add_to_the_defaults(cls, groups: dict[str, str]) -> dict[str, str]:
         return QUOTA_GROUPS | groups
 
-    @property
+    @cached_property
     def ec2_region(self) -> str:
-        return self.region or os.environ.get("AWS_REGION", "")
+        return self.region or os.environ.get("AWS_REGION") or _region_of_aws_profile()
+
+
+def _region_of_aws_profile() -> str:
+    import botocore.session  # slow to import
+    from botocore.exceptions import BotoCoreError
+
+    try:
+        return botocore.session.Session().get_config_variable("region") or ""
+    except BotoCoreError:  # there is no such profile, or its file cannot be read
+        return ""

@@ -37,7 +37,8 @@ def _missing(settings: Settings) -> Problems:
         if not given[name]:
             yield (*DRIVER_PARAMETERS, name), f"is required with Driver {cloud.driver}"
     if cloud.driver == "ec2" and not cloud.driver_parameters.ec2_region:
-        yield (*DRIVER_PARAMETERS, "Region"), "is required with Driver ec2, or else AWS_REGION"
+        problem = "is required with Driver ec2, or else AWS_REGION or an AWS profile with a region"
+        yield (*DRIVER_PARAMETERS, "Region"), problem
     if settings.standalone:
         return
     if settings.dispatch.prepare_image:

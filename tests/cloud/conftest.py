@@ -3,10 +3,14 @@ import pytest
 from dispatch.cloud.remote import replies, wire
 from tests.cloud.orders import SET_ID, driver
 from tests.support.fake_azure import FakeAzure
+from tests.support.fake_azure_account import FakeAzureAccount
 from tests.support.fake_ec2 import FakeEc2
+from tests.support.fake_ec2_account import FakeEc2Account
 from tests.support.fake_gce import FakeGce
+from tests.support.fake_gce_account import FakeGceAccount
 
 FAKES = {"ec2": FakeEc2, "azure": FakeAzure, "gce": FakeGce}
+ACCOUNTS = {"ec2": FakeEc2Account, "azure": FakeAzureAccount, "gce": FakeGceAccount}
 
 
 @pytest.fixture

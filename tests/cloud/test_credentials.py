@@ -1,14 +1,18 @@
 """Where each driver finds its credentials, and how it renews them."""
 
+import hashlib
+import json
 import os
 import shutil
 import socket
 
 import pytest
+from botocore.credentials import Credentials
 from google.auth.compute_engine import _metadata as google_metadata
 
 from dispatch.model.cloud import BadCredentials
 from tests.cloud.conftest import only
+from tests.support.fake_ec2 import REGION
 
 BLANK = {
     "DriverParameters": dict.fromkeys(
@@ -128,13 +132,59 @@ async def test_a_fixed_credentials_file_is_read_again(fake, connect, tmp_path):
     assert await cloud.list() == []
 
 
+@only("ec2")
+async def test_aws_login_and_its_profiles_region_are_used(fake, connect, monkeypatch, tmp_path):
+    user = "arn:aws:iam::111122223333:user/me"
+    cache = tmp_path / ".aws/login/cache"
+    cache.mkdir(parents=True)
+    (tmp_path / ".aws/config").write_text(f"[profile lab]\nlogin_session={user}\nregion={REGION}\n")
+    fake.keys["ASIALOGIN"] = Credentials("ASIALOGIN", "temporary", "a-session")
+    keys = {"accessKeyId": "ASIALOGIN", "secretAccessKey": "temporary", "sessionToken": "a-session"}
+    keys |= {"accountId": "111122223333", "expiresAt": "2999-01-01T00:00:00Z"}
+    login = {"accessToken": keys, **dict.fromkeys(["refreshToken", "dpopKey", "clientId"], "x")}
+    (cache / f"{hashlib.sha256(user.encode()).hexdigest()}.json").write_text(json.dumps(login))
+    monkeypatch.setenv("AWS_PROFILE", "lab")
+
+    assert await connect(DriverParameters=BLANK["DriverParameters"] | {"Region": ""}).list() == []
+
+
+def install_az(directory, script):
+    (directory / "az").write_text(f"#!/bin/sh\n{script}\n")
+    (directory / "az").chmod(0o755)
+
+
+@only("azure")
+async def test_az_login_is_used_once_and_before_the_metadata_address(
+    fake, connect, on_a_cloud_vm, tmp_path
+):
+    grant = json.dumps({"accessToken": fake.grant(), "expires_on": 2**32})
+    install_az(tmp_path, f"""echo "$*" >>{tmp_path}/asked; echo '{grant}'""")
+    cloud = connect(**BLANK)
+
+    assert [await cloud.list() for _ in range(2)] == [[], []]
+
+    (asked,) = (tmp_path / "asked").read_text().splitlines()
+    assert asked.endswith("--resource https://management.azure.com")
+    assert not fake.count("login")
+
+
+@only("azure")
+async def test_an_az_that_is_logged_out_is_named_or_passed_over(fake, connect, tmp_path, request):
+    install_az(tmp_path, """echo "ERROR: Please run 'az login' to setup account." >&2; exit 1""")
+    with pytest.raises(BadCredentials, match="az login"):
+        await connect(**BLANK).list()
+
+    request.getfixturevalue("on_a_cloud_vm")
+    assert await connect(**BLANK).list() == []
+
+
 @only("azure")
 async def test_a_federated_token_stands_in_for_a_secret(fake, connect, monkeypatch, tmp_path):
     (tmp_path / "token").write_text("the-secret-key\n")
     monkeypatch.setenv("AZURE_FEDERATED_TOKEN_FILE", str(tmp_path / "token"))
 
     assert await connect(DriverParameters={"ClientSecret": ""}).list() == []
-    assert "client_assertion" in fake.calls[0].form
+    assert "client_assertion" in fake.calls[-2].form
 
 
 @only("azure")

@@ -207,7 +207,7 @@ async def test_a_wrong_secret_is_tried_once_and_never_shown(fake, connect):
     error = await failure(connect(DriverParameters=fake.wrong_secret).list())
 
     assert type(error) is BadCredentials
-    assert len(fake.calls) == 1
+    assert len(fake.calls) - fake.count("discovery") == 1
     assert "not-the-secret" not in str(error)
 
 

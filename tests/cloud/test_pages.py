@@ -43,7 +43,7 @@ async def test_every_type_of_the_config_can_be_ordered(fake):
         vm = await cloud.create(
             Tagging(settings, SET_ID).order(instance_type, PUBLIC_KEY, Random(instance_type.name))
         )
-        assert fake.vms[vm.id].scratch_gib, "the script needs a disk"
+        assert fake.vms[vm.id].root_gib > instance_type.scratch / 2**30
     await cloud.close()
 
     for script in (fake.vms[vm.id].user_data, *blocks(fake.driver, "sh")):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.cloud_schemas import check_azure, check_gce, read_ec2_request
+from tests.support.cloud_schemas import check_azure, check_azure_model, check_gce, read_ec2_request
 
 LAUNCH = {"Action": "RunInstances", "Version": "2016-11-15", "MinCount": "1", "MaxCount": "1"}
 
@@ -47,3 +47,9 @@ def test_gce(fault, complaint):
 def test_azure(fault, complaint):
     with pytest.raises(AssertionError, match=complaint):
         check_azure({"location": "here", "properties": fault}, "compute", "VirtualMachine")
+
+
+def test_azure_models():
+    check_azure_model({"name": {"value": "cores"}}, "compute", "Usage")
+    with pytest.raises(AssertionError, match="UsageName has no text"):
+        check_azure_model({"name": {"text": "cores"}}, "compute", "Usage")

@@ -4,10 +4,12 @@ import enum
 import functools
 import importlib
 import importlib.resources
+import inspect
 import json
 import re
 import typing
 from datetime import datetime
+from urllib.parse import parse_qsl
 from xml.sax.saxutils import escape
 
 import botocore.session
@@ -25,6 +27,10 @@ def _aws_model(service):
 
 def _ec2_model():
     return _aws_model("ec2")
+
+
+def ec2_instance_types():
+    return _ec2_model().shape_for("InstanceType").enum
 
 
 def read_aws_json_request(call):
@@ -49,6 +55,9 @@ def read_ec2_request(form):
     assert form.pop("Version") == _ec2_model().api_version
     operation = _ec2_model().operation_model(form.pop("Action"))
     arguments = _take(form, operation.input_shape, "") or {}
+    if "MaxResults" in arguments:  # botocore checks only the lower bound
+        limit = operation.input_shape.members["MaxResults"].metadata.get("max", 1000)
+        assert arguments["MaxResults"] <= limit, f"MaxResults cannot be above {limit}"
     assert not form, f"{operation.name} has no {sorted(form)}"
     validate_parameters(arguments, operation.input_shape)
     for condition in arguments.get("Filters", ()):
@@ -107,29 +116,52 @@ def _xml(shape, value):
     return json.dumps(value) if shape.type_name == "boolean" else escape(str(value))
 
 
-# GCE: the discovery document in google-api-python-client
+# GCE: the discovery documents in google-api-python-client
+
+_GCE_RESOURCES = (
+    "firewalls globalOperations instances machineTypes networks projects regions zoneOperations"
+)
 
 
 @functools.cache
-def _discovery():
+def _discovery(api):
     package = importlib.resources.files("googleapiclient")
-    return json.loads((package / "discovery_cache/documents/compute.v1.json").read_bytes())
+    return json.loads((package / f"discovery_cache/documents/{api}.v1.json").read_bytes())
+
+
+@functools.cache
+def _gce_schemas():
+    return _discovery("cloudbilling")["schemas"] | _discovery("compute")["schemas"]
+
+
+@functools.cache
+def _gce_methods():
+    """Each method, with the pattern of its whole path."""
+    compute, billing = _discovery("compute"), _discovery("cloudbilling")
+    resources = [(compute, compute["resources"][name]) for name in _GCE_RESOURCES.split()]
+    resources.append((billing, billing["resources"]["services"]["resources"]["skus"]))
+    return [
+        (
+            method,
+            re.sub(r"\{(\w+)\}", r"(?P<\1>[^/]+)", f"/{api['servicePath']}{method['flatPath']}"),
+        )
+        for api, resource in resources
+        for method in resource["methods"].values()
+    ]
 
 
 def read_gce_request(call):
     """The method's id, such as compute.instances.insert, and its path's parameters."""
-    for resource in ("instances", "zoneOperations"):
-        for method in _discovery()["resources"][resource]["methods"].values():
-            path = re.sub(r"\{(\w+)\}", r"(?P<\1>[^/]+)", method["path"])
-            match = re.fullmatch(f"/{_discovery()['servicePath']}{path}", call.path)
-            if match and method["httpMethod"] == call.method:
-                for name, value in (match.groupdict() | call.query).items():
-                    pattern = method["parameters"][name].get("pattern", ".*")
-                    assert re.fullmatch(pattern, value), f"{name} cannot be {value}"
-                assert bool(call.body) == ("request" in method)
-                if call.body:
-                    check_gce(call.json, method["request"]["$ref"], method["id"])
-                return method["id"], match.groupdict()
+    for method, path in _gce_methods():
+        if method["httpMethod"] == call.method and (match := re.fullmatch(path, call.path)):
+            assert call.query.keys() <= method["parameters"].keys(), f"{call.query} is unknown"
+            for name, value in (match.groupdict() | call.query).items():
+                pattern = method["parameters"].get(name, {}).get("pattern", ".*")
+                assert re.fullmatch(pattern, value), f"{name} cannot be {value}"
+            assert bool(call.body) == ("request" in method)
+            if call.body:
+                check_gce(call.json, method["request"]["$ref"], method["id"])
+            return method["id"], match.groupdict()
     raise AssertionError("there is no such method")
 
 
@@ -139,8 +171,9 @@ def check_gce(value, schema_name, method=None):
 
 
 def _check_gce(value, schema, where, method):
-    schema = _discovery()["schemas"][schema["$ref"]] if "$ref" in schema else schema
-    types = {"object": dict, "array": list, "string": str, "boolean": bool, "integer": int}
+    schema = _gce_schemas()[schema["$ref"]] if "$ref" in schema else schema
+    types = {"object": dict, "array": list, "string": str, "boolean": bool}
+    types |= {"integer": int, "number": float}
     assert type(value) is types[schema["type"]], f"{where} must be {schema['type']}"
     if schema["type"] == "array":
         for item in value:
@@ -159,7 +192,45 @@ def _check_gce(value, schema, where, method):
         assert re.fullmatch(schema.get("pattern", "(?s).*"), str(value)), f"{where} is malformed"
 
 
-# Azure: the TypedDicts and enums of azure-mgmt-compute and azure-mgmt-network
+# Azure: the request builders, TypedDicts, models and enums of the azure-mgmt packages
+
+
+@functools.cache
+def _azure_route(package, name):
+    """Its method, the pattern of its path, and the names in its query."""
+    operations = importlib.import_module(f"azure.mgmt.{package}.operations._operations")
+    build = getattr(operations, f"build_{name}_request")
+    parameters = inspect.signature(build).parameters.values()
+    request = build(**{p.name: f"__{p.name}__" for p in parameters if p.kind != p.VAR_KEYWORD})
+    path, _, query = request.url.partition("?")
+    return request.method, re.sub(r"__(\w+)__", r"(?P<\1>[^/]+)", path), dict(parse_qsl(query))
+
+
+def azure_operation(package, name, call):
+    """The parameters in the call's path, if the SDK's operation of that name makes such calls."""
+    method, path, query = _azure_route(package, name)
+    if not (call.method == method and (match := re.fullmatch(path, call.path))):
+        return None
+    assert call.query.keys() <= {*query, "$skiptoken"}, f"{call.query} is unknown to {name}"
+    return match.groupdict()
+
+
+def check_azure_model(value, package, type_name):
+    """For the types that have no TypedDict. It checks only the names of fields."""
+    _check_fields(
+        getattr(importlib.import_module(f"azure.mgmt.{package}.models"), type_name)(value)
+    )
+    return value
+
+
+def _check_fields(model):
+    fields = {field._rest_name: name for name, field in model._attr_to_rest_field.items()}
+    for key in model:
+        assert key in fields, f"{type(model).__name__} has no {key}"
+        value = getattr(model, fields[key])
+        for item in value if isinstance(value, list) else [value]:
+            if hasattr(item, "_attr_to_rest_field"):
+                _check_fields(item)
 
 
 def check_azure(value, package, type_name):

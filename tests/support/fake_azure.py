@@ -38,6 +38,7 @@ class FakeAzure(FakeCloud):
 
     def __init__(self, loopback=None):
         super().__init__(loopback)
+        self.group, self.subnet = GROUP, SUBNET
         self.parts = {NICS: {}, ADDRESSES: {}, DISKS: {}}  # name: body
         self.operations_take = 0  # polls
         self._operations = {}
@@ -75,7 +76,14 @@ class FakeAzure(FakeCloud):
         return error(429, "OperationNotAllowed", "Too many requests.", **{"Retry-After": "0"})
 
     def route(self, call):
-        if call.path.endswith("/oauth2/token"):
+        if call.path.endswith("/.well-known/openid-configuration"):
+            base = f"{self.url.replace('http', 'https')}/{call.path.split('/')[1]}/oauth2/v2.0"
+            urls = {
+                "authorization_endpoint": f"{base}/authorize",
+                "token_endpoint": f"{base}/token",
+            }
+            return "discovery", lambda: Answer(200, urls)
+        if call.path.endswith(("/oauth2/token", "/oauth2/v2.0/token")):
             return "login", partial(self._log_in, call)
         assert re.fullmatch(r"20\d\d-\d\d-\d\d", call.query["api-version"])
         name, answer = self._route(call)
@@ -94,7 +102,7 @@ class FakeAzure(FakeCloud):
         if call.path == f"{SUBSCRIPTION}/providers/{VMS}":
             assert call.query["statusOnly"] == "true"
             return "statuses", lambda: self._page(call, list(map(self._status, self.vms.values())))
-        if not (match := re.fullmatch(rf"{GROUP}/([^/]+/[^/]+)/?([^/]*)", call.path)):
+        if not (match := re.fullmatch(rf"{self.group}/([^/]+/[^/]+)/?([^/]*)", call.path)):
             raise error(404, "ResourceGroupNotFound", "The resource group could not be found.")
         resource_type, name = match.groups()
         verb = call.method if name else "LIST"
@@ -107,13 +115,15 @@ class FakeAzure(FakeCloud):
         if call.path.startswith("/metadata/identity/"):
             assert call.headers["Metadata"] == "true" and call.query["resource"]
         else:
-            assert call.form["grant_type"] == "client_credentials" and call.form["resource"]
+            assert call.form["grant_type"] == "client_credentials"
+            assert call.form["scope"] == "https://management.azure.com/.default"
             proof = call.form.get("client_secret") or call.form.get("client_assertion")
-            claim = (call.path.split("/")[1], call.form.get("client_id"), proof)
+            claim = (call.path.split("/")[1], call.form.get("client_id"), proof.strip())
             if claim != ("a-tenant", "a-client", "the-secret-key"):
                 why = f"AADSTS7000215: Invalid client secret provided: {proof}"
                 return Answer(401, {"error": "invalid_client", "error_description": why})
-        return Answer(200, {"access_token": self.grant(), "expires_in": str(self.token_lifetime)})
+        grant = {"access_token": self.grant(), "expires_in": self.token_lifetime}
+        return Answer(200, {**grant, "token_type": "Bearer"})
 
     def _page(self, call, items):
         items, cursor = self.page(items, call.query.get("$skiptoken", ""))
@@ -178,13 +188,15 @@ class FakeAzure(FakeCloud):
         )
 
     def _describe(self, vm):
-        return {**vm.request, "id": f"{GROUP}/{VMS}/{vm.id}", "name": vm.id, "tags": vm.tags}
+        return {**vm.request, "id": f"{self.group}/{VMS}/{vm.id}", "name": vm.id, "tags": vm.tags}
 
     def _status(self, vm):
         running = "ProvisioningState/succeeded PowerState/running"
         codes = (running if vm.state == "running" else vm.state).split()
         view = {"instanceView": {"statuses": [{"code": code} for code in codes]}}
-        vm_id = f"{GROUP.replace('workers', 'WORKERS')}/{VMS}/{vm.id}"  # as this list really does
+        vm_id = (
+            f"{self.group.replace('workers', 'WORKERS')}/{VMS}/{vm.id}"  # as this list really does
+        )
         status = {"id": vm_id, "location": "centralus", "properties": view}
         return check_azure(status, "compute", "VirtualMachine")
 
@@ -226,7 +238,7 @@ class FakeAzure(FakeCloud):
 
     def _put_part(self, call, resource_type, name):
         body = check_azure(call.json, "network", SCHEMAS[resource_type])
-        if resource_type == NICS and (subnet := _ip(body)["subnet"]["id"]) != SUBNET:
+        if resource_type == NICS and (subnet := _ip(body)["subnet"]["id"]) != self.subnet:
             raise error(400, "InvalidResourceReference", f"Resource {subnet} was not found.")
         self.parts[resource_type][name] = body
         if self.operations_take:
@@ -238,20 +250,22 @@ class FakeAzure(FakeCloud):
         part = {
             "location": "centralus",
             **body,
-            "id": f"{AS_CREATED}/{resource_type}/{name}",
+            "id": f"{self.group.replace('workers', 'Workers')}/{resource_type}/{name}",
             "name": name,
         }
         part["properties"] = properties = dict(body["properties"])
         vm = self._vm_using(resource_type, name)
         if resource_type == DISKS:
-            owner = {"managedBy": f"{GROUP}/{VMS}/{vm.id}"} if vm else {}
+            owner = {"managedBy": f"{self.group}/{VMS}/{vm.id}"} if vm else {}
             return check_azure(part | owner, "compute", "Disk")
         if resource_type == NICS and vm:
-            properties["virtualMachine"] = {"id": f"{GROUP}/{VMS}/{vm.id}"}
+            properties["virtualMachine"] = {"id": f"{self.group}/{VMS}/{vm.id}"}
             address = {} if vm.unlisted_for else {"privateIPAddress": vm.private_address}
             properties["ipConfigurations"] = [{"properties": _ip(body) | address}]
         if resource_type == ADDRESSES and (nic := self._nic_using(name)):
-            properties["ipConfiguration"] = {"id": f"{GROUP}/{NICS}/{nic}/ipConfigurations/ip1"}
+            properties["ipConfiguration"] = {
+                "id": f"{self.group}/{NICS}/{nic}/ipConfigurations/ip1"
+            }
             properties["ipAddress"] = vm.public_address if vm else "203.0.113.255"
         return check_azure(part, "network", SCHEMAS[resource_type])
 

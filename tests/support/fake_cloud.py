@@ -90,6 +90,7 @@ class FakeCloud:
         self.vms = {}
         self.images = {self.image}
         self.calls = []
+        self.created = []  # what has been added to the account, other than VMs
         self.page_size = 50
         self.lag = 0  # so many listings leave a new VM out, and one more shows it with no address
         self.quota = None  # of VMs
@@ -101,7 +102,7 @@ class FakeCloud:
         self.lock = threading.RLock()
         self.numbers = itertools.count(1)
         self._loopback = loopback
-        self._ssh_port = free_port()
+        self.ssh_port = free_port()
         self._script = defaultdict(deque)
         self._closing = threading.Event()
         self._server = ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
@@ -125,7 +126,7 @@ class FakeCloud:
         return {
             "Driver": self.driver,
             "ImageID": self.image,
-            "SSHPort": self._ssh_port,
+            "SSHPort": self.ssh_port,
             "MaxCloudOpsPerSecond": 0,
             "DriverParameters": parameters,
             **keys,
@@ -178,7 +179,7 @@ class FakeCloud:
                 tags={},
                 user_data=vm.user_data,
                 public_key=vm.key,
-                port=self._ssh_port,
+                port=self.ssh_port,
             )
             vm.backing, vm.private_address = machine.id, machine.address
             vm.public_address = machine.address if vm.public else ""

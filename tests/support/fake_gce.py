@@ -90,19 +90,25 @@ class FakeGce(FakeCloud):
     def route(self, call):
         if call.path == "/token":
             return "login", lambda: self._exchange(call.form["assertion"])
-        if not call.path.startswith("/compute/"):
+        if not call.path.startswith(("/compute/", "/v1/")):
             return "metadata", lambda: self._metadata(call)
         method, path = read_gce_request(call)
-        name = "operation" if "Operations" in method else method.rpartition(".")[2]
+        resource, verb = method.split(".")[-2:]
+        if resource.endswith("Operations"):
+            name, handler = "operation", self._operation
+        elif resource == "instances":
+            name, handler = NAMES.get(verb, verb), getattr(self, f"_{verb}")
+        else:
+            name, handler = f"{resource}_{verb}", getattr(self, f"{resource}_{verb}")
 
         def answer():
             if not self.is_logged_in(call):
                 raise error(401, "authError", "Invalid Credentials")
-            if path.pop("project") != PROJECT or path["zone"] not in ZONES:
+            if path.pop("project", PROJECT) != PROJECT or path.get("zone") not in (None, *ZONES):
                 raise error(404, "notFound", "The project or zone was not found")
-            return Answer(200, getattr(self, f"_{name}")(call, **path))
+            return Answer(200, handler(call, **path))
 
-        return NAMES.get(name, name), answer
+        return name, answer
 
     def _token(self):
         return {"access_token": self.grant(), "expires_in": self.token_lifetime}
@@ -172,7 +178,7 @@ class FakeGce(FakeCloud):
         self._operations[name] = [*running, {"name": name, "status": "DONE", **outcome}]
         return name
 
-    def _operation(self, call, zone, operation):
+    def _operation(self, call, zone=None, operation=None):
         states = self._operations[operation]
         return check_gce(states.pop(0) if len(states) > 1 else states[0], "Operation")
 

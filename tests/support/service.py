@@ -49,6 +49,7 @@ class Service:
         self.directory = directory
         self.state = directory / "state"
         self.config = directory / "config.yml"
+        self.config_options = ["--config", self.config]
         self.log_file = directory / "serve.log"
         self.url = f"http://127.0.0.1:{free_port()}"
         self.cloud = Loopback(self.state)
@@ -70,7 +71,7 @@ class Service:
     def start(self, wait=True, **popen):
         listened = len(self.logged("listening"))
         with self.log_file.open("ab") as log:
-            command = [*self.program, "serve", "--config", self.config]
+            command = [*self.program, "serve", *self.config_options]
             self.process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stderr=log, **popen)
         if wait:
             self.until(lambda: len(self.logged("listening")) > listened)
@@ -107,7 +108,7 @@ class Service:
         return [record for record in records if message in (None, record["msg"])]
 
     def command(self, name, *arguments, check=True, **options):
-        line = [*DISPATCH, name, "--config", self.config, *map(str, arguments)]
+        line = [*DISPATCH, name, *self.config_options, *map(str, arguments)]
         done = subprocess.run(line, capture_output=True, text=True, timeout=180, **options)
         assert not check or done.returncode == 0, done.stderr
         return done

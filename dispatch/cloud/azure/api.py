@@ -103,7 +103,7 @@ class AzureApi:
     def id_of(self, type_name: str, name: str = "", group: str = "") -> str:
         """A resource's id, or with no name its collection's; in ResourceGroup by default."""
         require(ResourceGroup=self._parameters.resource_group)
-        scope = f"{self._subscription()}/resourceGroups/{group or self._parameters.resource_group}"
+        scope = f"{self.subscription()}/resourceGroups/{group or self._parameters.resource_group}"
         return f"{scope}/providers/{type_name}/{name}".rstrip("/")
 
     async def call(
@@ -111,12 +111,16 @@ class AzureApi:
     ) -> wire.Reply:
         if not re.fullmatch(r"\w[\w.-]*", name):  # or it might name something else in the path
             raise Refusal(cloud.BadRequest, "ResourceNotFound", f"{name} is not a name", 404)
-        path, query = (
-            quote(self.id_of(resource_type.name, name)),
-            {"api-version": resource_type.api_version},
+        path = self.id_of(resource_type.name, name)
+        return await self.request(method, path, resource_type.api_version, body)
+
+    async def request(
+        self, method: str, path: str, version: str, body: object = None
+    ) -> wire.Reply:
+        query, text = {"api-version": version}, None if body is None else json.dumps(body)
+        return await self._wire.send(
+            wire.Request(method, quote(path), query, text, method != "GET")
         )
-        text = None if body is None else json.dumps(body)
-        return await self._wire.send(wire.Request(method, path, query, text, method != "GET"))
 
     async def delete(self, resource_type: ResourceType, name: str) -> wire.Reply | None:
         """Starts to delete it, if it exists."""
@@ -128,12 +132,17 @@ class AzureApi:
             return None
 
     async def in_group(self, resource_type: ResourceType, shape: type[R]) -> Sequence[R]:
-        return await self._collect(quote(self.id_of(resource_type.name)), resource_type, shape)
+        return await self.collect(self.id_of(resource_type.name), resource_type.api_version, shape)
+
+    async def in_subscription(
+        self, resource_type: ResourceType, shape: type[R], query: Mapping[str, str] | None = None
+    ) -> Sequence[R]:
+        path = f"{self.subscription()}/providers/{resource_type.name}"
+        return await self.collect(path, resource_type.api_version, shape, query)
 
     async def statuses(self, shape: type[R]) -> Sequence[R]:
         """Only the list of a whole subscription's VMs can tell their power states."""
-        path = quote(f"{self._subscription()}/providers/{VMS.name}")
-        return await self._collect(path, VMS, shape, statusOnly="true")
+        return await self.in_subscription(VMS, shape, {"statusOnly": "true"})
 
     async def outcome(self, started: wire.Reply) -> Outcome:
         """How the operation that `started` names stands now."""
@@ -147,10 +156,10 @@ class AzureApi:
             return None
         return (await poll(lambda: self.outcome(started), lambda it: it.is_final)).failure()
 
-    async def _collect(
-        self, path: str, resource_type: ResourceType, shape: type[R], **query: str
+    async def collect(
+        self, path: str, version: str, shape: type[R], query: Mapping[str, str] | None = None
     ) -> Sequence[R]:
-        first = wire.Request("GET", path, {"api-version": resource_type.api_version, **query})
+        first = wire.Request("GET", quote(path), {"api-version": version, **(query or {})})
 
         async def fetch(link: str) -> tuple[Sequence[R], str]:
             reply = await self._wire.send(_follow(link) if link else first)
@@ -159,7 +168,7 @@ class AzureApi:
 
         return await every_page(fetch)
 
-    def _subscription(self) -> str:
+    def subscription(self) -> str:
         subscription = self._parameters.subscription_id or os.environ.get("AZURE_SUBSCRIPTION_ID")
         require(SubscriptionID=subscription)
         return f"/subscriptions/{subscription}"
@@ -171,6 +180,6 @@ def _follow(link: str) -> wire.Request:
         url = urlsplit(link)
     except ValueError:
         raise malformed("it has a link that is not a URL") from None
-    if not url.path.lower().startswith("/subscriptions/"):
+    if not f"{url.path.lower()}/".startswith("/subscriptions/"):
         raise malformed("it has a link that leads out of the subscription")
     return wire.Request("GET", url.path, dict(parse_qsl(url.query)))

@@ -1,22 +1,27 @@
-"""Tokens for Azure Resource Manager: by client secret, federated token or managed identity."""
+"""Tokens for Azure Resource Manager, from azure-identity."""
 
+import logging
 import os
 import time
-from pathlib import Path
-from typing import NamedTuple
-from urllib.parse import quote, urlencode
+from typing import Any, NamedTuple
 
+import requests
+from azure.core.credentials import AccessToken, TokenCredential
+from azure.core.exceptions import AzureError
+from azure.identity import (
+    AzureCliCredential,
+    ChainedTokenCredential,
+    ClientSecretCredential,
+    ManagedIdentityCredential,
+    WorkloadIdentityCredential,
+)
 from libcloud.common.azure_arm import publicEnvironments
-from libcloud.common.types import LibcloudError
-from pydantic import Field
 
 from dispatch.cloud.remote import wire
 from dispatch.cloud.remote.errors import fit_to_show
-from dispatch.cloud.remote.replies import Record, at, read
 from dispatch.config.driver_parameters import DriverParameters
-from dispatch.model.cloud import BadCredentials, BadRequest, CloudError
+from dispatch.model.cloud import BadCredentials, BadRequest
 
-METADATA_SERVICE = "http://169.254.169.254"
 RENEW_BEFORE = 300.0  # seconds before a token expires
 
 _ENVIRONMENTS = {  # Arvados's names for them, and libcloud's
@@ -26,20 +31,15 @@ _ENVIRONMENTS = {  # Arvados's names for them, and libcloud's
     "AzureUSGovernment": "AzureUSGovernment",
     "AzureUSGovernmentCloud": "AzureUSGovernment",
 }
+_LIMITS: dict[str, Any] = {"read_timeout": wire.TIMEOUT, "retry_total": 1}
+
+# It logs each failure that it raises, and we report those ourselves, with the secret hidden.
+logging.getLogger("azure.identity").setLevel(logging.ERROR)
 
 
 class Environment(NamedTuple):
     manager: str
     authority: str
-
-
-class _Grant(Record):
-    token: str = Field(validation_alias="access_token", pattern="^[!-~]+$")
-    lifetime: int = Field(validation_alias="expires_in", le=10**9)
-
-
-class _Denial(Record):
-    why: str = at("error_description")
 
 
 def environment(name: str) -> Environment:
@@ -57,70 +57,60 @@ class Login:
 
     def __init__(self, parameters: DriverParameters) -> None:
         self._parameters = parameters
-        self._token = ""
-        self._renew_at = 0.0
+        self._tenant = parameters.tenant_id or os.environ.get("AZURE_TENANT_ID", "")
+        self._client = parameters.client_id or os.environ.get("AZURE_CLIENT_ID", "")
+        secret = parameters.client_secret.get_secret_value()
+        self._secret = secret or os.environ.get("AZURE_CLIENT_SECRET", "")
+        self._token: AccessToken | None = None
 
     def token(self) -> str:
-        if not self._token or time.monotonic() >= self._renew_at:
-            try:
-                grant = self._log_in(environment(self._parameters.cloud_environment))
-            except BadRequest:
-                raise
-            except (CloudError, LibcloudError, OSError, ValueError) as error:
-                raise BadCredentials(f"cannot log in to Azure: {fit_to_show(str(error))}") from None
-            self._token = grant.token
-            self._renew_at = time.monotonic() + grant.lifetime - RENEW_BEFORE
-        return self._token
+        if not self._token or time.time() >= self._token.expires_on - RENEW_BEFORE:
+            self._token = self._log_in(environment(self._parameters.cloud_environment))
+        return self._token.token
 
     def forget(self) -> None:
-        self._token = ""
+        self._token = None
 
-    def _log_in(self, urls: Environment) -> _Grant:
-        claim = {"resource": urls.manager}
-        if client := self._parameters.client_id or os.environ.get("AZURE_CLIENT_ID"):
-            claim["client_id"] = client
-        secret = self._parameters.client_secret.get_secret_value()
-        if secret := secret or os.environ.get("AZURE_CLIENT_SECRET", ""):
-            return self._as_application(urls, claim | {"client_secret": secret}, secret)
-        if path := os.environ.get("AZURE_FEDERATED_TOKEN_FILE"):
-            proof = Path(path).read_text().strip()
-            claim["client_assertion_type"] = (
-                "urn:ietf:params:oauth:client-assertion-type:jwt-bearer"
-            )
-            return self._as_application(urls, claim | {"client_assertion": proof}, proof)
-        return _as_managed_identity(claim)
-
-    def _as_application(self, urls: Environment, claim: dict[str, str], secret: str) -> _Grant:
-        if not (tenant := self._parameters.tenant_id or os.environ.get("AZURE_TENANT_ID")):
-            raise BadCredentials("neither TenantID nor AZURE_TENANT_ID is set")
-        url = os.environ.get("AZURE_AUTHORITY_HOST") or self._parameters.endpoint or urls.authority
-        connection = wire.PlainConnection(url if "://" in url else f"https://{url}")
-        form = urlencode({"grant_type": "client_credentials", **claim})
-        request = wire.Request("POST", f"/{quote(tenant, safe='')}/oauth2/token", body=form)
-        headers = {"Content-Type": "application/x-www-form-urlencoded"}
+    def _log_in(self, urls: Environment) -> AccessToken:
+        how = "an application's secret or token"
         try:
-            return _ask(connection, request, headers)
-        except CloudError as error:
-            raise BadCredentials(str(error).replace(secret, "[hidden]")) from None
+            with requests.Session() as session:
+                if not (credential := self._application(urls, session)):
+                    how, credential = "no ClientSecret", self._user_or_machine()
+                return credential.get_token(f"{urls.manager.rstrip('/')}/.default")
+        except (AzureError, OSError, ValueError) as error:
+            why = str(error).replace(self._secret, "[hidden]") if self._secret else str(error)
+            raise BadCredentials(f"cannot log in to Azure with {how}: {fit_to_show(why)}") from None
+
+    def _application(self, urls: Environment, session: requests.Session) -> TokenCredential | None:
+        token_file = os.environ.get("AZURE_FEDERATED_TOKEN_FILE")
+        if not (self._secret or token_file):
+            return None
+        if not self._tenant:
+            raise ValueError("neither TenantID nor AZURE_TENANT_ID is set")
+        url = os.environ.get("AZURE_AUTHORITY_HOST") or self._parameters.endpoint or urls.authority
+        if url.startswith("http://"):
+            url = url.replace("http://", "https://", 1).rstrip("/")
+            session.mount(f"{url}/", _WithoutTls())
+        # Instance discovery would ask the public cloud about every other authority.
+        options: dict[str, Any] = {"authority": url, "disable_instance_discovery": True, **_LIMITS}
+        options |= {"tenant_id": self._tenant, "client_id": self._client, "session": session}
+        if self._secret:
+            return ClientSecretCredential(client_secret=self._secret, **options)
+        return WorkloadIdentityCredential(token_file_path=token_file, **options)
+
+    def _user_or_machine(self) -> TokenCredential:
+        """Not DefaultAzureCredential, which asks the metadata address before it tries `az`."""
+        machine = ManagedIdentityCredential(client_id=self._client or None, **_LIMITS)
+        if self._client:
+            return machine
+        user = AzureCliCredential(tenant_id=self._tenant, process_timeout=int(wire.TIMEOUT))
+        return ChainedTokenCredential(user, machine)
 
 
-def _as_managed_identity(claim: dict[str, str]) -> _Grant:
-    url = os.environ.get("AZURE_POD_IDENTITY_AUTHORITY_HOST", METADATA_SERVICE)
-    query = {"api-version": "2018-02-01", **claim}
-    request = wire.Request("GET", "/metadata/identity/oauth2/token", query)
-    try:
-        return _ask(wire.PlainConnection(url, proxied=False), request, {"Metadata": "true"})
-    except (CloudError, LibcloudError) as error:
-        raise BadCredentials(f"there is no ClientSecret, nor a managed identity: {error}") from None
+class _WithoutTls(requests.adapters.HTTPAdapter):
+    """Endpoint may be an http URL, such as a local proxy's, but azure-identity takes only https."""
 
-
-def _ask(
-    connection: wire.PlainConnection, request: wire.Request, headers: dict[str, str]
-) -> _Grant:
-    try:
-        reply = wire.exchange(connection, request, headers)
-    finally:
-        wire.hang_up(connection)
-    if reply.status != 200:
-        raise BadCredentials(read(_Denial, reply).why or f"HTTP {reply.status}")
-    return read(_Grant, reply)
+    def send(self, request: Any, *args: Any, **kwargs: Any) -> requests.Response:
+        request.url = request.url.replace("https://", "http://", 1)
+        return super().send(request, *args, **kwargs)

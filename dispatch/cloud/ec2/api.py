@@ -118,7 +118,7 @@ class Ec2Api:
         """The items of `collection`, from every page."""
 
         async def fetch(cursor: str) -> tuple[Sequence[Element], str]:
-            page = await self.call(action, **arguments, MaxResults=1000, NextToken=cursor)
+            page = await self.call(action, **{"MaxResults": 1000, **arguments}, NextToken=cursor)
             if page.find(collection) is None:
                 raise malformed(f"it has no {collection}")
             return page.findall(f"{collection}/item"), page.findtext("nextToken", "")

@@ -64,11 +64,11 @@ class SpotPrices:
             Filter=filters(wanted),
         ):
             market = Market(text(item, "instanceType"), text(item, "availabilityZone"))
-            history.setdefault(market, set()).add(_price(item))
+            history.setdefault(market, set()).add(read_price(item))
         return {market: sorted(prices) for market, prices in history.items()}
 
 
-def _price(item: Element) -> Price:
+def read_price(item: Element) -> Price:
     if not re.fullmatch(r"[0-9]{1,9}(\.[0-9]*)?", dollars := text(item, "spotPrice")):
         raise malformed("spotPrice is not a price")
     return Price(timestamp(item, "timestamp"), float(dollars))

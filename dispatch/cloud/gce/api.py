@@ -2,9 +2,9 @@
 
 import functools
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Generic, Literal, TypeVar
 from urllib.parse import quote
 
 import google.auth
@@ -22,9 +22,11 @@ from dispatch.cloud.remote.errors import (
     fit_to_show,
     require,
 )
-from dispatch.cloud.remote.replies import Record, at, poll, read
+from dispatch.cloud.remote.replies import Record, at, every_page, poll, read
 from dispatch.config.driver_parameters import DriverParameters
 from dispatch.model import cloud
+
+R = TypeVar("R", bound=Record)
 
 URL = "https://compute.googleapis.com"
 SCOPES = ["https://www.googleapis.com/auth/cloud-platform"]
@@ -46,6 +48,11 @@ class _Problem(Record):
     message: str = at("error", "message")
 
 
+class Page(Record, Generic[R]):
+    items: tuple[R, ...] = ()
+    next_page_token: str = ""
+
+
 class Operation(Record):
     name: str
     status: Literal["PENDING", "RUNNING", "DONE"]
@@ -62,11 +69,20 @@ class GceDialect:
     def __init__(self, parameters: DriverParameters) -> None:
         self._parameters = parameters
         self._credentials: Credentials | None = None
+        self._project = ""
 
     def connect(self) -> Connection:
         return wire.PlainConnection(self._parameters.endpoint or URL)
 
     def authorize(self, connection: Connection) -> tuple[Mapping[str, str], str]:
+        return wire.bearer(self._token())
+
+    def default_project(self) -> str:
+        """That of the environment, the key file or gcloud, if there is one. Blocks."""
+        self._token()
+        return self._project
+
+    def _token(self) -> str:
         transport = functools.partial(
             google.auth.transport.requests.Request(), timeout=wire.TIMEOUT
         )
@@ -81,7 +97,7 @@ class GceDialect:
             source = self._parameters.credentials_file or "the default credentials"
             complaint = f"cannot log in to Google with {source}: {fit_to_show(str(why))}"
             raise cloud.BadCredentials(complaint) from None
-        return wire.bearer(str(self._credentials.token))
+        return str(self._credentials.token)
 
     def log_out(self) -> None:
         self._credentials = None
@@ -101,7 +117,8 @@ class GceDialect:
             key = json.loads(Path(path).read_bytes())
             credentials = service_account.Credentials.from_service_account_info(key, scopes=SCOPES)
         else:
-            credentials, _ = google.auth.default(scopes=SCOPES)
+            credentials, project = google.auth.default(scopes=SCOPES)
+            self._project = project or ""
         return credentials
 
 
@@ -110,29 +127,36 @@ class GceApi:
         self._wire = transport
         self._project = project
 
-    async def get(self, zone: str, *path: str, **query: str) -> wire.Reply:
-        return await self._wire.send(wire.Request("GET", self._path(zone, *path), query))
+    async def get(self, *path: str, **query: str) -> wire.Reply:
+        """`path` is within the project, such as "zones", zone, "instances"."""
+        return await self._wire.send(wire.Request("GET", self._path(*path), query))
 
-    async def change(
-        self, method: str, zone: str, *path: str, body: Any = None, **query: str
-    ) -> Operation:
+    async def collect(self, shape: type[Page[R]], *path: str, **query: str) -> list[R]:
+        async def fetch(cursor: str) -> tuple[Sequence[R], str]:
+            paging = {"pageToken": cursor} if cursor else {}
+            page = read(shape, await self.get(*path, **query, **paging))
+            return page.items, page.next_page_token
+
+        return await every_page(fetch)
+
+    async def change(self, method: str, *path: str, body: Any = None, **query: str) -> Operation:
         text = None if body is None else json.dumps(body)
-        request = wire.Request(method, self._path(zone, *path), query, text, writes=True)
+        request = wire.Request(method, self._path(*path), query, text, writes=True)
         return read(Operation, await self._wire.send(request))
 
-    async def finish(self, zone: str, operation: Operation) -> Operation:
+    async def finish(self, operation: Operation, *scope: str) -> Operation:
         """The operation once it is done, whether it worked or failed."""
 
         async def fetch() -> Operation:
-            return read(Operation, await self.get(zone, "operations", operation.name))
+            return read(Operation, await self.get(*scope, "operations", operation.name))
 
         if operation.status == "DONE":
             return operation
         return await poll(fetch, lambda latest: latest.status == "DONE")
 
-    def _path(self, zone: str, *rest: str) -> str:
+    def _path(self, *rest: str) -> str:
         require(Project=self._project)
-        parts = ("projects", self._project, "zones", zone, *rest)
+        parts = ("projects", self._project, *rest)
         return "/compute/v1/" + "/".join(quote(part, safe=":") for part in parts)
 
 

@@ -21,7 +21,7 @@ from dispatch.cloud.gce.instances import (
 from dispatch.cloud.remote.base import RemoteCloud
 from dispatch.cloud.remote.errors import Refusal, after_acceptance, cloud_call, require
 from dispatch.cloud.remote.failover import Failover
-from dispatch.cloud.remote.replies import every_page, read
+from dispatch.cloud.remote.replies import read
 from dispatch.config.settings import Settings
 from dispatch.model.cloud import BadRequest, NoCapacity, Order, Vm
 from dispatch.model.resources import InstanceType
@@ -69,14 +69,16 @@ class GceCloud(RemoteCloud):
         instance = await self._get(zone, name)
         metadata = instance.metadata | {TAGS_KEY: json.dumps({**instance.tags, **tags})}
         body = {"fingerprint": instance.fingerprint, "items": metadata_items(metadata)}
-        started = await self._api.change("POST", zone, "instances", name, "setMetadata", body=body)
-        (await self._api.finish(zone, started)).raise_if_failed()
+        started = await self._api.change(
+            "POST", "zones", zone, "instances", name, "setMetadata", body=body
+        )
+        (await self._api.finish(started, "zones", zone)).raise_if_failed()
 
     @cloud_call
     async def destroy(self, vm_id: str) -> None:
         try:
             name, zone = _locate(vm_id)
-            (await self._api.change("DELETE", zone, "instances", name)).raise_if_failed()
+            (await self._api.change("DELETE", "zones", zone, "instances", name)).raise_if_failed()
         except Refusal as refusal:
             if refusal.status != 404:
                 raise
@@ -88,26 +90,26 @@ class GceCloud(RemoteCloud):
         return instance.as_vm(self._parameters.public_ip, {self._set_tag: self._set_id})
 
     async def _get(self, zone: str, name: str) -> Instance:
-        return read(Instance, await self._api.get(zone, "instances", name))
+        return read(Instance, await self._api.get("zones", zone, "instances", name))
 
     async def _list(self, condition: str) -> Sequence[Instance]:
-        async def fetch(zone: str, cursor: str) -> tuple[Sequence[Instance], str]:
-            query = {"filter": condition} | ({"pageToken": cursor} if cursor else {})
-            page = read(InstanceList, await self._api.get(zone, "instances", **query))
-            return page.items, page.next_page_token
-
         require(Zone=self._parameters.zone)
-        zones = dict.fromkeys(self._parameters.zone)
-        return [item for zone in zones for item in await every_page(partial(fetch, zone))]
+        return [
+            instance
+            for zone in dict.fromkeys(self._parameters.zone)
+            for instance in await self._api.collect(
+                InstanceList, "zones", zone, "instances", filter=condition
+            )
+        ]
 
     async def _insert(self, order: Order, name: str, zone: str) -> Vm:
         request_id = str(uuid.uuid5(uuid.UUID(order.token), zone))
         body = {"name": name, **self._describe(order, zone)}
         operation = await self._api.change(
-            "POST", zone, "instances", body=body, requestId=request_id
+            "POST", "zones", zone, "instances", body=body, requestId=request_id
         )
         with after_acceptance():
-            operation = await self._api.finish(zone, operation)
+            operation = await self._api.finish(operation, "zones", zone)
         operation.raise_if_failed()
         with after_acceptance():
             return self._as_vm(await self._get(zone, name))
@@ -123,6 +125,7 @@ class GceCloud(RemoteCloud):
             "networkInterfaces": [self._interface(zone)],
             "serviceAccounts": [{"email": account, "scopes": SCOPES}] if account else [],
             "scheduling": _scheduling(order.type),
+            **({"tags": {"items": tags}} if (tags := self._parameters.network_tags) else {}),
         }
 
     def _metadata(self, order: Order) -> dict[str, str]:

@@ -10,6 +10,7 @@ from typing import Literal
 
 from pydantic import AwareDatetime, TypeAdapter, ValidationError
 
+from dispatch.cloud.gce.api import Page
 from dispatch.cloud.remote.errors import fit_to_show
 from dispatch.cloud.remote.replies import Record, at
 from dispatch.model.cloud import Power, Vm
@@ -64,10 +65,8 @@ class Instance(Record):
         )
 
 
-class InstanceList(Record):
+class InstanceList(Page[Instance]):
     kind: Literal["compute#instanceList"]  # tells an empty list from a wrong reply
-    items: tuple[Instance, ...] = ()
-    next_page_token: str = ""
 
 
 def metadata_items(metadata: Mapping[str, str]) -> list[dict[str, str]]:

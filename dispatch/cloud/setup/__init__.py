@@ -1,0 +1,1 @@
+"""What `dispatch init` does on any cloud. Each driver's package has its own Account."""
