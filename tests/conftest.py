@@ -12,6 +12,8 @@ os.environ.update(
     AZURE_POD_IDENTITY_AUTHORITY_HOST="disabled",  # not a URL, so nothing is asked
     NO_GCE_CHECK="true",
 )
+# Nor a Docker daemon, but for one that a test has started.
+os.environ["DOCKER_HOST"] = "unix:///dev/null/docker.sock"
 os.environ.pop("ARVADOS_CONFIG", None)
 os.environ.pop("DISPATCH_CONFIG", None)
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each process would compile dispatch anew

@@ -46,6 +46,7 @@ def describe(name: str, known: Record, output_size: int) -> Json:
         "output_size": output_size,
         "ending": Ending(*known.ending)._asdict() if known.exited and known.ending else None,
         "stuck": known.stuck and not known.exited,
+        "image_digest": known.image_digest,
     }
 
 

@@ -1,116 +1,72 @@
-"""The `docker` and `podman` engines, through their command lines, which are alike."""
+"""A workload in a container, under Docker or podman.
+
+What its supervisor and its relay learn goes in a file of notes, for any later supervisor: `id`,
+the `init`, `monitor` and `relay` processes, and the facts of `Engine.follow`.
+"""
 
 from __future__ import annotations
 
 import hashlib
 import os
-import re
 import signal
+import subprocess
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
+from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import TypeVar
 
-from .container_flags import SCRATCH, run_flags
-from .files import remove_tree, write_atomically
-from .processes import Identity, identify
-from .pull import Progress, blames_image
+from .blame import start_failure
+from .container_options import SCRATCH, options_of
+from .docker import Docker
+from .engine_api import Engine, EngineDown, EngineError, EngineTimeout, State
+from .files import append_line, read_json, remove_tree
+from .images import ImageFetcher, check_name
+from .podman import Podman
+from .processes import Identity, identify, in_cgroup, parent_of
 from .record import Ending
+from .relay import relay
 from .vm import Vm
-from .watch import Child, Result, Spell, Watch, after
-from .wire import ENGINE_TIMEOUT, Json
-from .workload import MARKER, STATUS_LOST, NotStarted, Workload, ending_of
+from .watch import Result, Streak, Watch, after
+from .wire import Json, encode
+from .workload import GOING_DOWN, MARKER, NotStarted, Workload, ending_of
 
-UNDEAD_FOR = 5.0
-_STATE = "state {{.State.Status}} {{.State.ExitCode}} {{.State.OOMKilled}} {{.State.Pid}}"
-_ONE_LINE = re.compile(r"[A-Za-z_]\w*=[^\0\r\n]{0,8000}", re.ASCII)
-# Podman's init exits with 1 when it cannot run the command, where a shell has 127 or 126.
-_NOT_EXECUTED = re.compile(r"ERROR \(catatonit:\d+\): failed to exec pid1: (No such file)?")
+T = TypeVar("T")
+
+RETRY_PAUSE = 0.5
 
 
-class State(NamedTuple):
-    status: str  # the engine's word, or "absent", or "unknown" if the engine does not answer
-    exit_code: int = 0
-    out_of_memory: bool = False
-
-    @property
-    def unborn(self) -> bool:
-        return self.status in ("absent", "created", "configured", "initialized")
-
-    @property
-    def ended(self) -> bool:
-        return self.status in ("exited", "stopped", "dead")
+def container_name(directory: Path) -> str:
+    """The hash keeps apart the containers of loopback VMs, which share one engine."""
+    return f"dispatch-{directory.name}-{hashlib.sha256(os.fsencode(directory)).hexdigest()[:8]}"
 
 
 class Container(Workload):
     def __init__(self, vm: Vm, directory: Path, watch: Watch) -> None:
         super().__init__(vm, directory, watch)
-        # On loopback, many VMs share one engine.
-        place = hashlib.sha256(os.fsencode(directory)).hexdigest()[:8]
-        self._name = f"dispatch-{directory.name}-{place}"
-        self._timeout = ENGINE_TIMEOUT
-        self._final: State | None = None
-        self._time_to_look = after(0)
-        self._pid = 0  # of its first process, once the engine has told
-        self._unanswered, self._undead = Spell(), Spell()
+        self._engine: Engine = Docker(vm) if vm.engine == "docker" else Podman(vm, directory, watch)
+        self._engine.wait = watch.wait_for
+        self._name = container_name(directory)
+        self._notes_file = directory / "container"
+        self._notes: Json = {}
+        self._created = False  # or it may have been
+        self._signalled = False  # by us
+        self._ending: Ending | None = None
+        self._time_to_ask = after(0)
+        self._unanswered, self._end_unreported = Streak(), Streak()
 
     def prepare(self, spec: Json, unwanted: Callable[[], bool]) -> None:
-        self._timeout = spec["engine_timeout"]
-        image = spec["image"]
-        if not re.fullmatch(r"\w[\w.:/@-]*", image, re.ASCII):
-            problem = f"{image[:200]!r} is not the name of an image" if image else "it has no image"
-            raise NotStarted("bad_image", problem)
-        self._flags = run_flags(self.vm, spec, self.scratch)
-        found = self._engine("image", "inspect", "--format={{.Id}}", image)
-        if found.status is None:
-            raise NotStarted("start_failed", found.text)
-        if found.status != 0:
-            self._pull(spec, unwanted)
+        check_name(spec["image"])
+        options = options_of(self.vm, spec, self.scratch, self._variables(spec))
+        fetcher = ImageFetcher(self._engine, self.watch, spec, unwanted)
+        try:
+            image = self._through_a_restart(fetcher.fetch, unwanted)
+        except EngineDown as error:
+            raise NotStarted("start_failed", str(error)) from None
+        # By its id, since a neighbour's pull may move the tag before the container is created.
+        self._options, self.image_digest = options._replace(image=image.id), image.digest
         self.scratch.mkdir(exist_ok=True)
         self.scratch.chmod(0o1777)  # the image chooses the user
-
-    def _pull(self, spec: Json, unwanted: Callable[[], bool]) -> None:
-        image, environment, auth = spec["image"], dict(os.environ), self.directory / "auth"
-        progress = Progress(self.vm.engine, spec["start_timeout"])
-        try:
-            if spec["registry_auth"]:
-                auth.mkdir(mode=0o700, exist_ok=True)
-                write_atomically(auth / "config.json", spec["registry_auth"].encode())
-                environment.update(
-                    DOCKER_CONFIG=str(auth), REGISTRY_AUTH_FILE=f"{auth}/config.json"
-                )
-            pulled = self.watch.run(
-                [self.vm.engine, "pull", "--quiet", image],
-                environment,
-                lambda pid: unwanted() or progress.stalled(pid),
-            )
-        finally:
-            remove_tree(auth)
-        if pulled.status is None:
-            raise NotStarted("start_failed", f"the pull of {image} stalled")
-        if pulled.status != 0:
-            cause = "bad_image" if blames_image(pulled.text) else "start_failed"
-            raise NotStarted(cause, f"cannot pull {image}: {pulled.text[-500:]}")
-
-    def start(self, spec: Json) -> None:
-        environment = {**os.environ, MARKER: str(self.scratch)}
-        with os.fdopen(os.memfd_create("variables"), "wb", buffering=0) as variables:
-            flags = [f"--env-file=/proc/{os.getpid()}/fd/{variables.fileno()}"]
-            for name, value in self._variables(spec).items():
-                if _ONE_LINE.fullmatch(f"{name}={value}"):
-                    variables.write(os.fsencode(f"{name}={value}\n"))
-                else:  # the file cannot hold it, so the client passes on its own
-                    environment[name] = value
-                    flags.append(f"--env={name}")
-            command = [self.vm.engine, "run", f"--name={self._name}", *self._flags, *flags]
-            self.watch.opening = b""
-            self.child = self.watch.spawn(
-                [*command, spec["image"], *spec["command"]],
-                environment,
-                self.directory,
-                self.watch.output,
-            )
-            self._await_start(self.child)
 
     def _variables(self, spec: Json) -> dict[str, str]:
         gpus = spec["claim"]["gpus"]
@@ -121,110 +77,239 @@ class Container(Workload):
             own["NVIDIA_VISIBLE_DEVICES"] = ",".join(map(str, gpus)) or "void"
         return {"TMPDIR": SCRATCH, **spec["environment"], **own, MARKER: SCRATCH}
 
-    def _await_start(self, client: Child) -> None:
-        late, interval = after(self._timeout), 0.3
-        while True:
-            self.watch.pause(interval, self._client_gone)
-            client_gone, state = self._client_gone(), self._inspect()
-            if not state.unborn and state.status != "unknown":
-                return
-            if client_gone or late():
-                break
-            interval = min(2 * interval, 5.0)
-        if state.status == "unknown":
-            return  # it may be running, so it must not be called a failed start
-        if not client_gone:
-            self._note_hang("run")
-            client.kill()
-            raise NotStarted("start_failed", f"{self.vm.engine} did not start it in time")
-        self.watch.copy_output()
-        said = self.watch.opening.decode(errors="replace").strip()
-        raise NotStarted("start_failed", f"{self.vm.engine} could not start it: {said}")
+    def start(self, spec: Json) -> None:
+        try:
+            self._through_a_restart(self._create)
+            self._start()
+        except EngineError as error:
+            raise self._failed(start_failure(self.vm.engine, str(error), error.status)) from None
+        except (EngineDown, OSError) as error:
+            raise self._failed(NotStarted("start_failed", str(error))) from None
 
-    def check(self, command: Sequence[str], give_up: Callable[[int], bool]) -> bool:
-        inside = [self.vm.engine, "exec", self._name, *command]
-        return self.watch.run(inside, os.environ, give_up).status == 0
+    def _create(self) -> None:
+        if self._created:  # by a request whose answer was lost, perhaps
+            with suppress(EngineError):
+                self._engine.remove(self._name)
+        self._created = True
+        self._notes = {"id": self._engine.create(self._name, self._options)}
+        self._notes_file.write_bytes(encode(self._notes))
+        self._start_relay()
+
+    def _start(self) -> None:
+        try:
+            self._engine.start(self._name)
+        except EngineDown as error:  # it may have run, so this must not be called a failed start
+            self._abandon(str(error))
+        else:
+            self._confirm_start()
+
+    def _confirm_start(self) -> None:
+        with suppress(EngineDown, EngineError):
+            state = self._engine.inspect(self._name)
+            if state.unstarted:
+                self._abandon("its supervisor was killed before it could start")
+            self._note_processes(state)
+
+    def _failed(self, failure: NotStarted) -> NotStarted:
+        self._stop_relay()
+        self._ending = failure.ending
+        return failure
+
+    def _start_relay(self, running: bool = False) -> None:
+        with ExitStack() as stack:
+            attached = stack.enter_context(self._engine.attach(self._name))
+            streams, facts = self._engine.follow(self._notes["id"])
+            held = [stack.enter_context(stream).fileno() for stream in streams]
+            if running and self._engine.inspect(self._name).ended:
+                return  # Docker would keep the attachment open, for the container's next start
+            work = partial(
+                relay, self._engine, attached, facts, self.watch.output, self._notes_file
+            )
+            self.child = self.watch.fork(work, self.vm.crash_log, attached.fileno(), *held)
+        self._note(relay=identify(self.child.pid), gap_marked=False)
+
+    def _note_processes(self, state: State) -> None:
+        # The pid may be of another pid namespace, or another machine's, as with Docker Desktop.
+        if state.pid and in_cgroup(state.id, [state.pid]):
+            self._note(init=identify(state.pid), monitor=parent_of(state.pid))
+            self.watch.wake_at_end_of(self._process("monitor"))
+
+    def adopt(self, main: Identity | None) -> None:
+        self._created = True
+        self._notes = read_json(self._notes_file)
+        if not self._notes:  # release 0.1 has no notes, and `docker run` in place of a relay
+            super().adopt(main)
+        elif "init" not in self._notes:
+            self._confirm_start()
+        self.watch.wake_at_end_of(self._process("monitor"))
+
+    def check(self, command: Sequence[str], give_up: Callable[[], bool]) -> Result:
+        # Not by the API, through which podman keeps a process for five minutes after each check.
+        return self.watch.run([self.vm.engine, "exec", self._name, *command], os.environ, give_up)
 
     def finished(self) -> bool:
         return self.gone()
 
     def gone(self) -> bool:
-        """The client stays as long as the container, unless it is killed; only the engine knows."""
-        if not self.child and not self.strays:
-            return True
-        if self._final is None and (self._client_gone() or self._died()) and self._time_to_look():
-            self._look()
-            self._time_to_look = after(1.0)
-        return self._final is not None and self._client_gone()
+        if self._created and not self._ending:
+            self._ending = self._look()
+        return not self._created or self._ending is not None
 
-    def _died(self) -> bool:
-        return self._pid > 0 and identify(self._pid) is None
+    def _look(self) -> Ending | None:
+        """How it ended; None while any of it may be running."""
+        # In this order, since a monitor that is well exits just after its container.
+        if self._has_died("monitor") and self._is_alive("init"):
+            self._abandon(f"{self.vm.engine}'s monitor of it was killed")
+        if self._relaying():
+            if self._end_unreported.lasts(self._has_died("init"), self.vm.engine_timeout):
+                self._abandon(f"{self.vm.engine} did not report its end")
+            return None
+        self._notes.update(read_json(self._notes_file))
+        if "lost" in self._notes:
+            return None if self._kill_directly(signal.SIGKILL) else self._lost(self._notes["lost"])
+        if "exit_code" in self._notes:
+            return self._exited(self._notes["exit_code"], self._notes.get("out_of_memory", False))
+        if not self._time_to_ask():
+            return None
+        self._time_to_ask = after(RETRY_PAUSE)
+        try:
+            return self._recover()
+        except (EngineDown, EngineError, OSError) as error:
+            return self._without_engine(str(error))
 
-    def _look(self) -> None:
-        state = self._inspect()
-        if self._unanswered.lasts(state.status == "unknown", self._timeout):
-            self._note_hang("container")
-        if state.ended or state.unborn:
-            self._final = state
-        elif self._undead.lasts(self.vm.engine == "podman" and self._died(), UNDEAD_FOR):
-            # Its monitor was killed, and podman would call it running for ever.
-            self._engine("rm", "--force", "--volumes", self._name)
+    def _recover(self) -> Ending | None:
+        """The relay has gone without seeing the container end."""
+        state = self._engine.inspect(self._name)
+        if state.unstarted:
+            return self._lost(f"{self.vm.engine} has no record that it ran")
+        if state.ended and not self._notes:  # release 0.1's client has copied the output
+            return self._exited(state.exit_code, state.out_of_memory)
+        if state.ended and self._engine.stops_containers_on_restart:
+            return self._lost(f"it ended while {self.vm.engine} was restarting or out of reach")
+        self._mark_gap()
+        if state.ended:
+            return self._exited(state.exit_code, state.out_of_memory)
+        self._note(id=state.id)
+        self._note_processes(state)
+        self._start_relay(running=True)
+        self._unanswered = Streak()
+        return None
 
-    def adopt(self, main: Identity | None) -> None:
-        super().adopt(main)
-        self._inspect()  # to learn its pid
+    def _without_engine(self, why: str) -> Ending | None:
+        """With live-restore, a container outlasts a restart of Docker."""
+        overdue = self._unanswered.lasts(True, self.vm.engine_timeout)
+        if overdue or ("id" in self._notes and not self._processes()):
+            self._abandon(why)
+        return None
 
-    def _client_gone(self) -> bool:
-        if self.strays:
-            return self.strays.gone()
-        return self.child is None or self.child.status is not None
+    def _abandon(self, why: str) -> None:
+        """Has it killed, and run again: its output or its exit status can no longer be had."""
+        if "lost" not in self._notes:
+            self._note(lost=why)
+        self._kill_directly(signal.SIGKILL)
+        self._stop_relay()
 
-    def signal(self, number: int) -> None:
-        if number == signal.SIGKILL and self._final and self.child:
-            self.child.kill()  # it has outstayed its container
-        self._engine("kill", f"--signal={signal.Signals(number).name}", self._name)
-
-    def ending(self) -> Ending:
-        if not self._final or not self._final.ended:
-            return STATUS_LOST
-        code = self._final.exit_code
+    def _exited(self, code: int, out_of_memory: bool) -> Ending:
+        if self._notes.get("signalled") and not self._signalled:
+            return Ending("vm_lost", None, f"{self.vm.engine} stopped it, as it does to restart")
         if code < 0:
-            return Ending("vm_lost", None, f"{self.vm.engine} lost track of how it ended")
-        # Under cgroup v1, podman says so only by this file.
-        if code and (self._final.out_of_memory or (self.directory / "oom").exists()):
+            return self._lost(f"{self.vm.engine} lost track of how it ended")
+        if not self.vm.loopback and _is_shutting_down():
+            return GOING_DOWN
+        if code and out_of_memory:
             return Ending("out_of_memory", code, "it used more RAM than it asked for")
-        self.watch.copy_output()
-        if code == 1 and (said := _NOT_EXECUTED.match(self.watch.opening.decode(errors="replace"))):
-            return Ending("exit", 127 if said[1] else 126, "its command cannot be run in its image")
+        if code and (reason := self._notes.get("not_executed")):
+            code = 127 if "No such file" in reason else 126
+            return Ending("exit", code, f"its command cannot be run in its image: {reason}")
         return ending_of(128 - code if 128 < code <= 128 + signal.SIGRTMAX else code)
 
+    def _lost(self, why: str) -> Ending:
+        if "relay" in self._notes:
+            self._mark_gap()
+        return Ending("vm_lost", None, why)
+
+    def _mark_gap(self) -> None:
+        if not self._notes.get("gap_marked"):
+            self.watch.mark(f"output may be missing here: the link to {self.vm.engine} broke")
+            self._note(gap_marked=True)
+
+    def signal(self, number: int) -> None:
+        self._signalled = True
+        try:
+            self._engine.kill(self._name, signal.Signals(number).name)
+        except EngineError:
+            pass  # it has ended, or is about to
+        except EngineDown:
+            self._kill_directly(number)
+
+    def _kill_directly(self, number: int) -> bool:
+        """Returns whether anything of it was there."""
+        processes = self._processes()
+        for process in processes:
+            process.signal(number)
+        return bool(processes)
+
+    def _processes(self) -> list[Identity]:
+        if init := self._process("init"):  # the kernel ends the others along with it
+            return [init] if init.alive() else []
+        return in_cgroup(self._notes["id"]) if "id" in self._notes else []
+
+    def ending(self) -> Ending:
+        return self._ending or Ending("vm_lost", None, "it was never created")
+
     def remove(self) -> None:
-        if self.child or self.strays:
-            self._engine("rm", "--force", "--volumes", self._name)
-        (self.directory / "oom").unlink(missing_ok=True)
-        remove_tree(self.directory / "auth")
+        if self._created:
+            with suppress(EngineDown, EngineError):
+                self._through_a_restart(partial(self._engine.remove, self._name))
+        self._engine.close()
+        self.watch.wake_at_end_of(None)
+        with suppress(OSError):
+            self._notes_file.unlink()
+        remove_tree(self.directory / "auth")  # where release 0.1 kept a login during a pull
         super().remove()
 
-    def _inspect(self) -> State:
-        result = self._engine("container", "inspect", f"--format={_STATE}", self._name)
-        found = re.search(r"^state (\w+) (-?\d+) (\w+) (\d+)$", result.text, re.MULTILINE)
-        if result.status == 0 and found:
-            self._pid = int(found[4]) or self._pid
-            return State(found[1], int(found[2]), found[3] == "true")
-        absent = re.search("no such (container|object)", result.text, re.IGNORECASE)
-        return State("absent" if absent else "unknown")
+    def _through_a_restart(
+        self, action: Callable[[], T], unwanted: Callable[[], bool] = lambda: False
+    ) -> T:
+        down = Streak()
+        while True:
+            try:
+                return action()
+            except EngineTimeout:
+                raise
+            except EngineDown:
+                if down.lasts(True, self.vm.engine_grace) or unwanted() or self.watch.terminated:
+                    raise
+            self.watch.pause(RETRY_PAUSE)
 
-    def _engine(self, *arguments: str) -> Result:
-        try:
-            result = self.watch.run([self.vm.engine, *arguments], os.environ, after(self._timeout))
-        except OSError as error:
-            return Result(None, f"{self.vm.engine}: {error.strerror}")
-        if result.status is None:
-            return Result(None, self._note_hang(arguments[0]))
-        return result
+    def _relaying(self) -> bool:
+        if self.child:
+            return self.child.status is None
+        return not self.strays.gone() if self.strays else self._is_alive("relay")
 
-    def _note_hang(self, call: str) -> str:
-        fault = f"its engine hangs: `{self.vm.engine} {call}` gave no answer in {self._timeout:g}s"
+    def _stop_relay(self) -> None:
+        if process := self._process("relay"):
+            process.signal(signal.SIGKILL)
+
+    def _process(self, role: str) -> Identity | None:
+        return Identity(*self._notes[role]) if self._notes.get(role) else None
+
+    def _is_alive(self, role: str) -> bool:
+        process = self._process(role)
+        return process is not None and process.alive()
+
+    def _has_died(self, role: str) -> bool:
+        return self._process(role) is not None and not self._is_alive(role)
+
+    def _note(self, **facts: object) -> None:
+        self._notes.update(facts)
         with suppress(OSError):
-            write_atomically(self.vm.engine_fault, fault.encode())
-        return fault
+            append_line(self._notes_file, encode(facts))
+
+
+def _is_shutting_down() -> bool:
+    """systemd may stop a container before its supervisor, and the command may then exit with 0."""
+    with suppress(OSError, subprocess.TimeoutExpired):
+        command = ["systemctl", "is-system-running"]
+        return subprocess.run(command, capture_output=True, timeout=10).stdout == b"stopping\n"
+    return False

@@ -13,7 +13,7 @@ from .daemon_files import target
 from .detach import Link
 from .engines import await_stop, kill, make_workload
 from .files import flush, read_json, write_atomically
-from .output import write_rotating
+from .output import RotatingOutput
 from .processes import Identity, identify
 from .vm import Vm
 from .watch import Watch, after
@@ -23,6 +23,7 @@ from .workload import NotStarted, Workload
 FIRST_BACK_OFF = 0.5
 LONGEST_BACK_OFF = 60.0
 READY_COMMAND_TIMEOUT = 30.0
+SHOWN_OUTPUT = 400
 # A program that is about to fail on its arguments or its config is also running, for a moment.
 SETTLE = 0.5
 SETTLE_AFTER_UPDATE = 2.0
@@ -38,7 +39,7 @@ class DaemonSupervisor:
     def __init__(self, vm: Vm, directory: Path, link: Link) -> None:
         self._vm = vm
         self._directory = directory
-        self._watch = Watch(directory, link, partial(write_rotating, directory / "output.log"))
+        self._watch = Watch(directory, link, RotatingOutput(directory / "output.log"))
         self._status = read_json(directory / "status")
         self._target = target(directory, self._status)
 
@@ -99,10 +100,10 @@ class DaemonSupervisor:
         if update or not spec["ready_command"]:
             self._watch.pause(SETTLE_AFTER_UPDATE if update else SETTLE, over)
         interval = 0.05
-        while not over() and not self._passes_check(workload, spec):
+        while not over() and (problem := self._why_unready(workload, spec)):
             if update and late():
-                return f"it was not ready within {spec['start_timeout']:g}s"
-            self._publish(detail="its ReadyCommand has not succeeded yet")
+                return f"it was not ready within {spec['start_timeout']:g}s: {problem}"
+            self._publish(detail=problem)
             self._watch.pause(interval, over)
             interval = min(1.5 * interval, 1.0)
         if not over():
@@ -112,10 +113,23 @@ class DaemonSupervisor:
         ending = workload.ending()
         return ending.detail or f"it exited with status {ending.exit_code}"
 
-    def _passes_check(self, workload: Workload, spec: Json) -> bool:
+    def _why_unready(self, workload: Workload, spec: Json) -> str:
+        """Empty if it is ready."""
+        if not spec["ready_command"]:
+            return ""
         late = after(min(READY_COMMAND_TIMEOUT, spec["start_timeout"]))
-        command = spec["ready_command"]
-        return not command or workload.check(command, lambda _: late() or self._superseded(spec))
+        status, said = workload.check(
+            spec["ready_command"], lambda: late() or self._superseded(spec)
+        )
+        if status == 0:
+            return ""
+        outcome = "did not end in time" if status is None else f"exited with status {status}"
+        # This reaches the service's log, and a script that is traced prints its secrets.
+        secrets = [spec["environment"][name] for name in spec.get("secret_names", ())]
+        for secret in sorted(filter(None, map(str.strip, secrets)), key=len, reverse=True):
+            said = said.replace(secret, "[secret]")
+        shown = " ".join(said[-SHOWN_OUTPUT:].split())
+        return f"its ReadyCommand {outcome}: {shown}".removesuffix(": ")
 
     def _prove(self, spec: Json) -> None:
         if self._is_update(spec):

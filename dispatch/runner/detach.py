@@ -35,10 +35,10 @@ def open_fifo(path: Path, flags: int) -> int:
     return os.open(path, flags)
 
 
-def detach(work: Callable[[], object], crash_log: Path, keep: tuple[int, ...]) -> None:
-    """Does `work` in a fork that has only the descriptors in `keep`."""
-    if os.fork():
-        return
+def detach(work: Callable[[], object], crash_log: Path, keep: tuple[int, ...]) -> int:
+    """Does `work` in a fork that has only the descriptors in `keep`. Returns its pid."""
+    if pid := os.fork():
+        return pid
     try:
         os.setsid()
         signal.set_wakeup_fd(-1)

@@ -4,44 +4,60 @@ from __future__ import annotations
 
 import os
 import shutil
-import subprocess
 from pathlib import Path
 
+from . import gpus
+from .docker import Docker
+from .engine_api import EngineDown, EngineError, EngineTimeout
 from .files import read
 from .vm import Vm
+from .watch import Streak
 
-LEAST_FREE_BYTES = 64 * 2**20
-LEAST_FREE_INODES = 256
-GPU_QUERY_TIMEOUT = 30
+MIN_FREE_BYTES = 64 * 2**20
+MIN_FREE_INODES = 256
 _ENGINE_STORAGE = {"docker": Path("/var/lib/docker"), "podman": Path("/var/lib/containers")}
-_AMD = b"0x1002"
 
 
-def amd_devices() -> list[str]:
-    """Their render nodes, in the order of their ids."""
-    nodes = sorted(Path("/sys/class/drm").glob("renderD*"))
-    return [f"/dev/dri/{it.name}" for it in nodes if read(it / "device/vendor").strip() == _AMD]
+class Health:
+    def __init__(self, vm: Vm, expected_gpus: int) -> None:
+        self._vm = vm
+        self._docker_was_up = False
+        self._docker_down = Streak()
+        self.gpu_fault = _gpu_fault(vm, expected_gpus)  # too slow to check at every probe
 
+    def faults(self) -> str:
+        found = [self.gpu_fault, _disk_fault(self._vm.state), self._engine_fault()]
+        return "; ".join(filter(None, found))
 
-def _count_gpus(stack: str) -> int:
-    if stack == "rocm":
-        return len(amd_devices())
-    try:
-        listing = subprocess.run(
-            ["nvidia-smi", "-L"],
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            timeout=GPU_QUERY_TIMEOUT,
+    def _engine_fault(self) -> str:
+        engine = self._vm.engine
+        if engine == "process":
+            return ""
+        if not shutil.which(engine):
+            return f"{engine} is not installed"
+        return (
+            read(self._vm.engine_fault).decode(errors="replace")
+            or _disk_fault(_ENGINE_STORAGE[engine])
+            or (self._docker_fault() if engine == "docker" else "")
         )
-    except (OSError, subprocess.TimeoutExpired):
-        return 0
-    return sum(line.startswith(b"GPU ") for line in listing.stdout.splitlines())
+
+    def _docker_fault(self) -> str:
+        """A restart is no fault, and neither is a daemon that is busy or still starting."""
+        try:
+            Docker(self._vm).ping()
+        except EngineTimeout as error:
+            fault, patience = str(error), self._vm.engine_timeout
+        except (EngineDown, EngineError) as error:
+            fault, patience = str(error), self._vm.engine_grace if self._docker_was_up else 0
+        else:
+            fault, patience, self._docker_was_up = "", 0, True
+        return fault if self._docker_down.lasts(bool(fault), patience) else ""
 
 
-def gpu_fault(vm: Vm, expected: int) -> str:
+def _gpu_fault(vm: Vm, expected: int) -> str:
     if vm.loopback or not expected:
         return ""
-    found = _count_gpus(vm.gpu_stack)
+    found = gpus.count(vm.gpu_stack)
     return f"it has {found} working GPUs, and its type has {expected}" if found < expected else ""
 
 
@@ -51,21 +67,10 @@ def _disk_fault(path: Path) -> str:
     except OSError:
         return ""
     free = disk.f_bavail * disk.f_frsize
-    if free < LEAST_FREE_BYTES:
+    if disk.f_flag & os.ST_RDONLY:
+        return f"its disk has become read-only: {path}"
+    if free < MIN_FREE_BYTES:
         return f"its disk is full: {free // 2**20}MiB free in {path}"
-    if disk.f_files and disk.f_favail < LEAST_FREE_INODES:
+    if disk.f_files and disk.f_favail < MIN_FREE_INODES:
         return f"its disk is full: {disk.f_favail} inodes free in {path}"
     return ""
-
-
-def engine_fault(vm: Vm) -> str:
-    if vm.engine == "process":
-        return ""
-    if not shutil.which(vm.engine):
-        return f"{vm.engine} is not installed"
-    return read(vm.engine_fault).decode(errors="replace") or _disk_fault(_ENGINE_STORAGE[vm.engine])
-
-
-def faults(vm: Vm) -> list[str]:
-    """Those that are cheap enough to look for at every probe."""
-    return [_disk_fault(vm.state), engine_fault(vm)]

@@ -11,7 +11,7 @@ from . import attempts, daemon_files, record
 from .files import size_of
 from .session import send, serve
 from .vm import ATTEMPT_NAME, Vm, entries
-from .wire import Json, Refusal
+from .wire import ENGINE_GRACE, ENGINE_TIMEOUT, Json, Refusal
 
 
 def report(vm: Vm) -> Json:
@@ -30,6 +30,8 @@ def _arguments() -> argparse.Namespace:
     parser.add_argument("--state", type=Path, required=True)
     parser.add_argument("--instance-id", default="")
     parser.add_argument("--engine", choices=["process", "docker", "podman"], default="process")
+    parser.add_argument("--engine-timeout", type=float, default=ENGINE_TIMEOUT)
+    parser.add_argument("--engine-grace", type=float, default=ENGINE_GRACE)
     parser.add_argument("--gpu-stack", default="")
     parser.add_argument("--gpus", type=int, default=0)
     parser.add_argument("--orphan-timeout", type=float, default=0.0)
@@ -46,7 +48,14 @@ def main() -> None:
     else:
         os.environ["PATH"] = os.environ.get("PATH", os.defpath) + ":/usr/sbin:/sbin"
     vm = Vm(
-        given.state.absolute(), given.instance_id, given.engine, given.gpu_stack, loopback, address
+        given.state.absolute(),
+        given.instance_id,
+        given.engine,
+        given.gpu_stack,
+        loopback,
+        address,
+        given.engine_timeout,
+        given.engine_grace,
     )
     try:
         if given.command == "report":

@@ -4,10 +4,16 @@ from __future__ import annotations
 
 import errno
 import os
+import pwd
+import shutil
+import tempfile
 from collections.abc import Callable, Sequence
+from pathlib import Path
 
 from .processes import descendants
 from .record import Ending
+from .vm import Vm
+from .watch import Result, Watch
 from .wire import Json
 from .workload import MARKER, STATUS_LOST, NotStarted, Workload, ending_of
 
@@ -22,8 +28,19 @@ _NOT_THE_PROGRAMS_FAULT = (
 
 
 class PlainProcess(Workload):
+    def __init__(self, vm: Vm, directory: Path, watch: Watch) -> None:
+        super().__init__(vm, directory, watch)
+        if self.scratch.is_symlink():
+            self.scratch = self.scratch.readlink()
+
     def prepare(self, spec: Json, unwanted: Callable[[], bool]) -> None:
+        if spec.get("use_entrypoint"):
+            raise NotStarted("unsatisfiable", "the process engine runs no image's entrypoint")
+        self._as_user = self._prepare_user(spec["user"]) if spec.get("user") else []
         self.scratch.mkdir(exist_ok=True)
+        self._workdir = Path(spec.get("workdir") or self.scratch)
+        if not self._workdir.is_dir():
+            raise NotStarted("unsatisfiable", f"the VM has no directory {self._workdir} to work in")
         self._environment = {
             "PATH": os.environ.get("PATH", os.defpath),
             "HOME": str(self.scratch),
@@ -34,11 +51,30 @@ class PlainProcess(Workload):
             MARKER: str(self.scratch),
         }
 
+    def _prepare_user(self, user: str) -> list[str]:
+        """Returns the words that run a command as that user."""
+        uid, gid = _ids_of(user)
+        if (uid, gid) == (os.geteuid(), os.getegid()):
+            return []
+        setpriv = shutil.which("setpriv")
+        if os.geteuid() != 0 or not setpriv or max(uid, gid) >= 2**32 - 1:
+            raise NotStarted(
+                "unsatisfiable", f"running as {user} needs root, setpriv and a real id"
+            )
+        # Only root may enter the runner's directory.
+        link, self.scratch = (
+            self.scratch,
+            Path(tempfile.mkdtemp(prefix="dispatch-", dir="/var/tmp")),
+        )
+        link.symlink_to(self.scratch)
+        os.chown(self.scratch, uid, gid)
+        return [setpriv, f"--reuid={uid}", f"--regid={gid}", "--clear-groups", "--"]
+
     def start(self, spec: Json) -> None:
         command = spec["command"]
         try:
             self.child = self.watch.spawn(
-                command, self._environment, self.scratch, self.watch.output
+                [*self._as_user, *command], self._environment, self._workdir, self.watch.output
             )
         except OSError as error:
             if error.errno in _NOT_THE_PROGRAMS_FAULT:
@@ -46,11 +82,11 @@ class PlainProcess(Workload):
             code = 127 if error.errno == errno.ENOENT else 126
             raise NotStarted("exit", f"{command[0][:200]}: {error.strerror}", code) from None
 
-    def check(self, command: Sequence[str], give_up: Callable[[int], bool]) -> bool:
+    def check(self, command: Sequence[str], give_up: Callable[[], bool]) -> Result:
         try:
-            return self.watch.run(command, self._environment, give_up, self.scratch).status == 0
-        except OSError:
-            return False
+            return self.watch.run(command, self._environment, give_up, self._workdir)
+        except OSError as error:
+            return Result(127, f"{command[0]}: {error.strerror}")
 
     def finished(self) -> bool:
         return self.child.status is not None if self.child else self.gone()
@@ -67,3 +103,11 @@ class PlainProcess(Workload):
         if self.child is None or self.child.status is None:
             return STATUS_LOST
         return ending_of(self.child.status)
+
+
+def _ids_of(user: str) -> tuple[int, int]:
+    uid, _, gid = user.partition(":")
+    try:
+        return int(uid), int(gid) if gid else pwd.getpwuid(int(uid)).pw_gid
+    except KeyError:
+        return int(uid), int(uid)

@@ -47,6 +47,18 @@ def identify(pid: int) -> Identity | None:
     return found[0] if found else None
 
 
+def parent_of(pid: int) -> Identity | None:
+    found = _look_up(pid)
+    return identify(found[1]) if found else None
+
+
+def in_cgroup(name: str, among: Iterable[int] | None = None) -> list[Identity]:
+    """The processes whose control group has `name` in its path."""
+    pids = all_pids() if among is None else among
+    inside = (pid for pid in pids if name.encode() in read(Path(f"/proc/{pid}/cgroup")))
+    return list(filter(None, map(identify, inside)))
+
+
 def all_pids() -> list[int]:
     return [int(path.name) for path in Path("/proc").iterdir() if path.name.isdigit()]
 

@@ -28,6 +28,7 @@ class Record(NamedTuple):
     engine: str = ""
     time_limit: float | None = None
     stop_timeout: float = 0.0
+    image_digest: str = ""
     launched: bool = False  # from here on, its command may have run
     started: float | None = None
     main: list[Any] | None = None  # the Identity of its first process

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import base64
+import errno
 import fcntl
 import os
 import resource
@@ -12,11 +13,11 @@ import sys
 import time
 from contextlib import suppress
 
-from . import health
 from .attempts import Attempts
 from .daemons import Daemons
 from .detach import drain
 from .files import read_json
+from .health import Health
 from .orphan import ensure_watchdog
 from .processes import BOOT, Identity, identify
 from .pulses import Pulses
@@ -60,19 +61,19 @@ def serve(vm: Vm, gpus: int, orphan_timeout: float) -> None:
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, MOST_OPEN_FILES), most))
     vm.prepare()
     os.chdir(vm.state)
-    gpu_fault = health.gpu_fault(vm, gpus)
+    health = Health(vm, gpus)
     fence(vm, orphan_timeout)
     # TERM is let in only between requests, so that a successor finds none half done.
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
     if orphan_timeout:
         ensure_watchdog(vm)
-    Session(vm, gpu_fault).run()
+    Session(vm, health).run()
 
 
 class Session:
-    def __init__(self, vm: Vm, gpu_fault: str) -> None:
+    def __init__(self, vm: Vm, health: Health) -> None:
         self._vm = vm
-        self._gpu_fault = gpu_fault
+        self._health = health
         self._edition = 0  # of the latest news
         self._announced = True  # since the last probe; the first needs no prompting
         self._decoder = Decoder()
@@ -110,14 +111,24 @@ class Session:
         data = os.read(sys.stdin.fileno(), 2**16)
         if not data:
             sys.exit(0)
-        with suppress(OSError):
-            os.utime(self._vm.session)
+        self._note_contact()
         for request in self._decoder.feed(data):
             try:
                 reply = {"result": self._carry_out(request)}
             except (Refusal, OSError) as error:
                 reply = {"error": str(error)}
             send({"id": request["id"], **reply})
+
+    def _note_contact(self) -> None:
+        """Supervisors cannot record endings on a failed disk, so our reports would be untrue.
+
+        A VM whose runner does not answer is destroyed, and its containers run again.
+        """
+        try:
+            os.utime(self._vm.session)
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                sys.exit(f"its disk has failed: {self._vm.state}: {error.strerror}")
 
     def _carry_out(self, request: Json) -> object:
         op = request["op"]
@@ -141,15 +152,17 @@ class Session:
         return None
 
     def _start(self, name: str, spec: Json) -> None:
-        if self._gpu_fault and spec["claim"]["gpus"]:  # which of them is missing is not known
-            raise Refusal(self._gpu_fault)
+        if (
+            self._health.gpu_fault and spec["claim"]["gpus"]
+        ):  # which of them is missing is not known
+            raise Refusal(self._health.gpu_fault)
         self._attempts.start(name, spec)
 
     def _probe(self) -> Json:
         report = {
             "processes": self._attempts.describe(),
             "daemons": self._daemons.describe(),
-            "broken": "; ".join(filter(None, [self._gpu_fault, *health.faults(self._vm)])),
+            "broken": self._health.faults(),
             "boot_id": BOOT,
         }
         self._announced = False

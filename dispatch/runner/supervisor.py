@@ -21,7 +21,7 @@ from .record import Ending
 from .vm import Vm
 from .watch import Watch
 from .wire import Json
-from .workload import STATUS_LOST, NotStarted, ending_of
+from .workload import GOING_DOWN, NOT_TEXT, STATUS_LOST, TOO_LONG, NotStarted, ending_of
 
 # Results of shorter runs are left to the kernel's own write-back: they are cheap to repeat.
 WORTH_FLUSHING = 5.0
@@ -29,14 +29,11 @@ SHUTDOWN_GRACE = 0.5
 REAPING_GRACE = 2.0  # for the session to note the status of a container that it inherited
 
 CANCELLED = Ending("cancelled", None, "stopped by the dispatcher")
-GOING_DOWN = Ending("vm_lost", None, "the VM was shut down")
 REBOOTED = Ending("vm_lost", None, "the VM rebooted")
 SPOILED = Ending("vm_lost", None, "its record on the VM is spoiled")
 # Not vm_lost, which would run again a command that has run to its end. Docker too says 255.
 ENDED_UNSEEN = Ending("exit", 255, STATUS_LOST.detail)
 NEVER_LAUNCHED = Ending("start_failed", None, "its supervisor was killed before it could start")
-TOO_LONG = Ending("unsatisfiable", None, "its command or environment is longer than Linux allows")
-NOT_TEXT = Ending("unsatisfiable", None, "its command or environment is not text that Linux takes")
 
 
 def supervise(vm: Vm, directory: Path, spec: Json | None, link: Link) -> bool:
@@ -45,7 +42,7 @@ def supervise(vm: Vm, directory: Path, spec: Json | None, link: Link) -> bool:
     Returns whether this process is fit to supervise another attempt.
     """
     output = CappedOutput(vm.output(directory.name))
-    watch = Watch(directory, link, output.write)
+    watch = Watch(directory, link, output)
     supervisor = Supervisor(vm, directory, watch, output)
     supervisor.conclude(supervisor.run(spec) if spec else supervisor.take_over())
     watch.close()
@@ -82,7 +79,7 @@ class Supervisor:
     def _launch(self, spec: Json) -> None:
         self._workload.prepare(spec, lambda: self._interruption() is not None)
         self._await_daemons(self._record.accepted + spec["start_timeout"])
-        record.add(self._directory, launched=True)
+        record.add(self._directory, launched=True, image_digest=self._workload.image_digest)
         self._workload.start(spec)
         self._note(started=time.monotonic(), main=self._workload.main)
         self._watch.tell()
@@ -128,10 +125,9 @@ class Supervisor:
         if ending.exit_code in (128 + signal.SIGTERM, 128 + signal.SIGKILL):
             # A shutdown signals every process, and may have reached the container before us.
             self._watch.pause(SHUTDOWN_GRACE, lambda: self._watch.terminated)
-        if self._watch.terminated and ending.exit_code != 0:
+        if self._watch.terminated:  # even after 0, which may be the command's answer to TERM
             return GOING_DOWN
-        is_unseen = ending is STATUS_LOST and self._record.engine == "process"
-        return ENDED_UNSEEN if is_unseen else ending
+        return ENDED_UNSEEN if ending is STATUS_LOST else ending
 
     def _how_it_ended(self) -> Ending:
         ending = self._workload.ending()
@@ -139,7 +135,7 @@ class Supervisor:
             return ending
         self._watch.pause(REAPING_GRACE, lambda: record.load(self._directory).status is not None)
         status = record.load(self._directory).status
-        return ending if status is None or self._record.engine != "process" else ending_of(status)
+        return ending if status is None else ending_of(status)
 
     def _interruption(self) -> Ending | None:
         if self._watch.rung:
@@ -174,8 +170,11 @@ class Supervisor:
     def conclude(self, ending: Ending) -> None:
         self._note(ending=ending)  # first, as it is the one thing that a successor cannot find out
         self._watch.copy_output()
+        self._workload.remove()  # before the last of the output, which may need the room
         self._output.finish()
-        self._workload.remove()
+        if self._output.lost:
+            loss = f"{self._output.lost} bytes of its output were lost to the VM's disk"
+            ending = ending._replace(detail="; ".join(filter(None, [ending.detail, loss])))
         seconds = time.monotonic() - self._record.accepted if self._record.boot == BOOT else 0.0
         if seconds >= WORTH_FLUSHING:
             flush(self._vm.output(self._directory.name))

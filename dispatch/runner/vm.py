@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from .files import write_atomically
-from .wire import Refusal
+from .wire import ENGINE_GRACE, ENGINE_TIMEOUT, Refusal
 
 FORMAT = 1
 ATTEMPT_NAME = re.compile(r"[A-Za-z0-9][\w-]{0,99}\.\d{1,9}", re.ASCII)
@@ -21,6 +21,8 @@ class Vm(NamedTuple):
     gpu_stack: str = ""
     loopback: bool = False  # it shares its machine with other VMs, and has no devices of its own
     address: str = ""  # on loopback, the one address that is this VM's
+    engine_timeout: float = ENGINE_TIMEOUT
+    engine_grace: float = ENGINE_GRACE
 
     @property
     def attempts(self) -> Path:
@@ -33,6 +35,10 @@ class Vm(NamedTuple):
     @property
     def outputs(self) -> Path:
         return self.state / "output"
+
+    @property
+    def pulls(self) -> Path:
+        return self.state / "pulls"
 
     @property
     def session(self) -> Path:

@@ -13,11 +13,12 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from .detach import Link, drain
-from .processes import descendants
+from .detach import Link, detach, drain
+from .output import Output, mark
+from .processes import Identity, descendants
 from .reaper import become_subreaper, reap
 
-LONGEST_WAIT = 1.0
+MAX_WAIT = 1.0
 OUTPUT_NEWS_INTERVAL = 0.2
 
 
@@ -39,16 +40,16 @@ class Result(NamedTuple):
 
 
 class Watch:
-    def __init__(self, directory: Path, link: Link, sink: Callable[[bytes], None]) -> None:
+    def __init__(self, directory: Path, link: Link, sink: Output) -> None:
         self.terminated = False  # the VM is going down
         self.rung = False
         self.childless = True
-        self.opening = b""  # the start of the output, where an engine says why it failed
         self._directory = directory
         self._link = link
         self._sink = sink
         self._children: dict[int, Child] = {}
-        self._stirred = False
+        self._pidfd: int | None = None
+        self._unseen_events = False
         self._untold_output = False
         self._told_at = time.monotonic()
         self.output = link.pipe
@@ -80,11 +81,37 @@ class Watch:
         with suppress(BlockingIOError):
             os.write(self._link.pulse, b".")
 
-    def wait(self, timeout: float = LONGEST_WAIT) -> None:
+    def wait(self, timeout: float = MAX_WAIT) -> None:
         """Returns when something may have happened."""
-        timeout = min(timeout, OUTPUT_NEWS_INTERVAL if self._untold_output else LONGEST_WAIT)
-        ready = dict(self._poll.poll(0 if self._stirred else max(0, timeout) * 1000))
-        self._stirred = False
+        self._wait(0 if self._unseen_events else timeout)
+        self._unseen_events = False
+
+    def wait_for(self, descriptor: int, timeout: float) -> bool:
+        """Waits until it can be read, or something else happens. Returns whether it can."""
+        self._poll.register(descriptor, select.POLLIN)
+        try:
+            ready = self._wait(timeout)
+        finally:
+            self._poll.unregister(descriptor)
+        self._unseen_events |= bool(ready - {descriptor})
+        return descriptor in ready
+
+    def wake_at_end_of(self, process: Identity | None) -> None:
+        """For one process at a time that is not our child."""
+        if self._pidfd is not None:
+            self._poll.unregister(self._pidfd)
+            os.close(self._pidfd)
+            self._pidfd = None
+        with suppress(OSError):  # before Linux 5.3, its end is noticed within MAX_WAIT
+            if process and process.alive():
+                self._pidfd = os.pidfd_open(process.pid)
+                self._poll.register(self._pidfd, select.POLLIN)
+
+    def _wait(self, timeout: float) -> set[int]:
+        timeout = min(timeout, OUTPUT_NEWS_INTERVAL if self._untold_output else MAX_WAIT)
+        ready = {descriptor for descriptor, _ in self._poll.poll(max(0, timeout) * 1000)}
+        if self._pidfd in ready:
+            self.wake_at_end_of(None)
         if self._link.bell in ready:
             drain(self._link.bell)
             self.rung = True
@@ -95,6 +122,7 @@ class Watch:
             self.copy_output()
         if self._untold_output and time.monotonic() >= self._told_at + OUTPUT_NEWS_INTERVAL:
             self.tell()
+        return ready
 
     def pause(self, seconds: float, until: Callable[[], bool] = lambda: False) -> None:
         deadline = time.monotonic() + seconds
@@ -102,12 +130,24 @@ class Watch:
             self.wait(left)
 
     def copy_output(self) -> None:
-        """One read takes all that the largest pipe can hold."""
         with suppress(BlockingIOError):
-            data = os.read(self._reader, 2**20)
-            self.opening += data[: 500 - len(self.opening)]
-            self._sink(data)
+            self._sink.take(self._reader)
             self._untold_output = True
+
+    def mark(self, text: str) -> None:
+        """Puts a notice of ours in the output, after all that has been printed so far."""
+        self.copy_output()
+        self._sink.write(mark(text))
+        self._untold_output = True
+
+    def fork(self, work: Callable[[], None], crash_log: Path, *keep: int) -> Child:
+        """Does `work` in a process that has only `output` and the descriptors in `keep`."""
+        return self._adopt(detach(work, crash_log, (self.output, *keep)))
+
+    def _adopt(self, pid: int) -> Child:
+        self.childless = False
+        self._children[pid] = Child(pid)
+        return self._children[pid]
 
     def spawn(
         self, command: Sequence[str], environment: Mapping[str, str], cwd: Path, output: int
@@ -126,35 +166,33 @@ class Watch:
             setsid=True,
             setsigdef=(signal.SIGPIPE, signal.SIGXFSZ, signal.SIGHUP, signal.SIGINT),
         )
-        self.childless = False
-        self._children[pid] = Child(pid)
-        return self._children[pid]
+        return self._adopt(pid)
 
     def run(
         self,
         command: Sequence[str],
         environment: Mapping[str, str],
-        give_up: Callable[[int], bool],
+        give_up: Callable[[], bool],
         cwd: Path | None = None,
     ) -> Result:
-        """Runs a helper to its end, or kills it once `give_up(its pid)`."""
+        """Runs a helper to its end, or kills it once `give_up()`."""
         with os.fdopen(os.memfd_create("helper"), "rb") as printed:
             child = self.spawn(command, environment, cwd or self._directory, printed.fileno())
-            while child.status is None and not give_up(child.pid):
+            while child.status is None and not give_up():
                 self.wait(0.2)
             child.kill()
-            self._stirred = True  # the caller has yet to see what else happened meanwhile
+            self._unseen_events = True  # so the next `wait` returns at once
             printed.seek(max(0, os.fstat(printed.fileno()).st_size - 2**16))
             return Result(child.status, printed.read().decode(errors="replace").strip())
 
 
-def after(seconds: float) -> Callable[..., bool]:
+def after(seconds: float) -> Callable[[], bool]:
     """A test of whether that long has passed since now."""
     deadline = time.monotonic() + seconds
-    return lambda *_: time.monotonic() >= deadline
+    return lambda: time.monotonic() >= deadline
 
 
-class Spell:
+class Streak:
     """Times a condition for as long as it holds without a break."""
 
     def __init__(self) -> None:

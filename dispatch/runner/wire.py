@@ -14,6 +14,7 @@ Json = dict[str, Any]
 MAX_MESSAGE = 16 * 2**20
 OUTPUT_PIECE = 256 * 2**10
 ENGINE_TIMEOUT = 120.0  # for each call of docker or podman, but a pull
+ENGINE_GRACE = 20.0  # for which an engine may refuse connections, as during a restart
 
 
 class Refusal(Exception):

@@ -15,17 +15,24 @@ from .files import remove_tree
 from .processes import Identity, Strays, identify
 from .record import Ending
 from .vm import Vm
-from .watch import Child, Watch
+from .watch import Child, Result, Watch
 from .wire import Json
 
 MARKER = "DISPATCH_SCRATCH"
 STATUS_LOST = Ending("vm_lost", None, "its supervisor was killed, so how it ended is not known")
+GOING_DOWN = Ending("vm_lost", None, "the VM was shut down")
+TOO_LONG = Ending("unsatisfiable", None, "its command or environment is longer than Linux allows")
+NOT_TEXT = Ending("unsatisfiable", None, "its command or environment is not text that Linux takes")
 
 
 class NotStarted(Exception):
     def __init__(self, cause: str, detail: str, exit_code: int | None = None) -> None:
         super().__init__(detail)
         self.ending = Ending(cause, exit_code, detail)
+
+    @classmethod
+    def of(cls, ending: Ending) -> NotStarted:
+        return cls(ending.cause, ending.detail, ending.exit_code)
 
 
 class Workload(ABC):
@@ -34,6 +41,7 @@ class Workload(ABC):
         self.directory = directory
         self.scratch = directory / "scratch"
         self.watch = watch
+        self.image_digest = ""
         self.child: Child | None = None
         self.strays: Strays | None = None
 
@@ -46,8 +54,8 @@ class Workload(ABC):
         """Returns once the command has begun. Raises NotStarted."""
 
     @abstractmethod
-    def check(self, command: Sequence[str], give_up: Callable[[int], bool]) -> bool:
-        """Whether a command succeeds beside the running one."""
+    def check(self, command: Sequence[str], give_up: Callable[[], bool]) -> Result:
+        """Runs a command beside the running one."""
 
     @abstractmethod
     def finished(self) -> bool:

@@ -97,29 +97,34 @@ def test_whatever_goes_wrong_no_secret_is_shown_or_stored(tmp_path):
         assert onlooker.found([SECRET, *key.splitlines()[2:-2], *site.secrets()]) == []
 
 
+def first_ending(site, uuid):
+    return next((attempt["ending"] for attempt in site.record(uuid)["attempts"]), None)
+
+
 @pytest.mark.xdist_group("podman")
 def test_nor_under_podman_with_a_registry_login(tmp_path, podman):  # noqa: F811
     with (
-        registry(podman.layer) as address,
+        registry(podman.layer) as served,
         live(tmp_path, start=False, **one_type(engine="podman"), **SHARED) as site,
     ):
+        address = served.address
         (tmp_path / "auth.json").write_text(json.dumps({"auths": {address: {"auth": LOGIN}}}))
         site.configure(
             Dispatch={"RegistryAuthFile": tmp_path / "auth.json"},
-            Containers={"MaxDispatchAttempts": 1},
         )
         onlooker, journal = Onlooker(site.start()), site.journal.directory
         given = {"secret": ["WORD"], "image": podman.image, "mount": [f"{journal}:{journal}"]}
         holder = site.run('echo "${#WORD}"; sleep 1000 & wait', **given)
         untrusted = site.doom(image=f"{address}/team/private")
 
-        onlooker.watch(lambda: site.output(holder) and site.unfinished() == 1)
+        onlooker.watch(lambda: site.output(holder) and first_ending(site, untrusted))
 
         assert site.output(holder) == f"{len(SECRET)}\n"
-        assert address in site.record(untrusted)["ending"]["detail"]
+        assert address in first_ending(site, untrusted)["detail"]
         password = base64.b64decode(LOGIN).decode().partition(":")[2]
         assert onlooker.found([SECRET, LOGIN, password, *site.secrets()]) == []
         site.cancel(holder)
+        site.cancel(untrusted)
 
 
 def test_a_host_without_the_instance_secret_gets_nothing(tmp_path):

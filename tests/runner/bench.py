@@ -135,6 +135,10 @@ class Bench:
     def directory(self, attempt):
         return self.state / "attempts" / f"{attempt.uuid}.{attempt.number}"
 
+    def pid_of(self, attempt, role):
+        """A container's `init`, `monitor` or `relay`."""
+        return read_json(self.directory(attempt) / "container")[role][1]
+
     def session_pid(self):
         return read_json(self.state / "session")["process"][1]
 

@@ -3,7 +3,10 @@ from pathlib import Path
 
 import pytest
 
+from dispatch.model.resources import Request
 from tests.runner.bench import Bench
+from tests.support.docker import running_docker
+from tests.support.podman import running_podman
 from tests.support.sshd import make_sshd  # noqa: F401
 
 # The VMs get the oldest Python that the runner supports, where pyenv has it.
@@ -29,6 +32,22 @@ async def make_vm(make_sshd, tmp_path_factory):  # noqa: F811
 @pytest.fixture
 async def vm(make_vm):
     return make_vm()
+
+
+@pytest.fixture(
+    scope="module",
+    params=[pytest.param(it, marks=pytest.mark.xdist_group(it)) for it in ("docker", "podman")],
+)
+def engine(request, tmp_path_factory):
+    """A test that uses it runs under each real engine."""
+    directory = tmp_path_factory.mktemp(request.param)
+    with running_docker() if request.param == "docker" else running_podman(directory) as running:
+        yield running
+
+
+@pytest.fixture
+def small(engine):
+    return Request(millicores=500, ram=64 * 2**20, image=engine.image)
 
 
 @pytest.fixture

@@ -3,6 +3,7 @@
 import base64
 import hashlib
 import json
+import platform
 import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -15,15 +16,16 @@ def _digest(blob):
     return f"sha256:{hashlib.sha256(blob).hexdigest()}"
 
 
-def _documents(layer):
+def _documents(layer, version):
     def described(blob, kind):
         return {"mediaType": f"{OCI}.{kind}", "digest": _digest(blob), "size": len(blob)}
 
     config = json.dumps(
         {
             "os": "linux",
+            "architecture": {"x86_64": "amd64", "aarch64": "arm64"}[platform.machine()],
             "rootfs": {"type": "layers", "diff_ids": [_digest(layer)]},
-            "config": {"Entrypoint": ["false"], "User": "1234"},
+            "config": {"Entrypoint": ["echo", version], "Cmd": ["unasked"], "User": "1234"},
         }
     ).encode()
     manifest = {
@@ -39,21 +41,46 @@ def _documents(layer):
     }
 
 
+class Registry:
+    def __init__(self, layer):
+        self.address = ""
+        self.login = LOGIN
+        self.refusal = None  # (status, code, message), given to every request for a manifest
+        self.manifest_requests = 0
+        self._layer = layer
+        self.push("first")
+
+    def push(self, version):
+        """The image's entrypoint prints `version`, and then its arguments."""
+        self.documents = _documents(self._layer, version)
+        manifest = self.documents["/v2/team/private/manifests/latest"]
+        self.digest = _digest(manifest)
+        self.documents[f"/v2/team/private/manifests/{self.digest}"] = manifest
+
+    @property
+    def image(self):
+        return f"{self.address}/team/private"
+
+
 @contextmanager
 def registry(layer):
-    """Yields its address."""
-    documents, closing = _documents(layer), threading.Event()
+    served, closing = Registry(layer), threading.Event()
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
+            served.manifest_requests += "/manifests/" in self.path
             if "stalled" in self.path:
                 closing.wait()
-            elif self.headers["Authorization"] != f"Basic {LOGIN}":
+            elif self.headers["Authorization"] != f"Basic {served.login}":
                 self.refuse(401, "UNAUTHORIZED", "authentication required")
-            elif self.path in documents:
-                self.answer(200, documents[self.path])
+            elif served.refusal and "/manifests/" in self.path:
+                self.refuse(*served.refusal)
+            elif self.path in served.documents:
+                self.answer(200, served.documents[self.path])
             else:
                 self.refuse(404, "MANIFEST_UNKNOWN", "manifest unknown")
+
+        do_HEAD = do_GET
 
         def refuse(self, status, code, message):
             self.answer(
@@ -65,9 +92,11 @@ def registry(layer):
             self.send_header("WWW-Authenticate", 'Basic realm="test"')
             kind = f"{OCI}.manifest.v1+json" if status == 200 else "application/json"
             self.send_header("Content-Type", kind)
+            self.send_header("Retry-After", "0")  # or podman itself waits for half a minute
             self.send_header("Content-Length", str(len(body)))
             self.end_headers()
-            self.wfile.write(body)
+            if self.command == "GET":
+                self.wfile.write(body)
 
         def handle(self):
             # The client tries TLS first, whose greeting need not hold the newline that we await.
@@ -82,7 +111,8 @@ def registry(layer):
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, args=[0.05]).start()
         try:
-            yield f"127.0.0.1:{server.server_port}"
+            served.address = f"127.0.0.1:{server.server_port}"
+            yield served
         finally:
             closing.set()
             server.shutdown()

@@ -1,7 +1,9 @@
 """A container's life under the process engine."""
 
 import asyncio
+import os
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
@@ -93,11 +95,30 @@ async def test_the_environment_holds_only_what_is_documented(make_vm):
         "CUDA_VISIBLE_DEVICES": "0,2",
         "AMD_VISIBLE_DEVICES": "",
         "DISPATCH_CONTAINER_UUID": attempt.uuid,
+        "DISPATCH_ATTEMPT": "1",
         "DISPATCH_INSTANCE_ID": vm.sshd.id,
         "DISPATCH_INSTANCE_ADDRESS": vm.sshd.address,
     }
     _, output = await vm.run('echo "[${CUDA_VISIBLE_DEVICES-unset}]"', environment=mine)
     assert output == "[]\n"
+
+
+async def test_it_starts_in_its_workdir_which_must_exist(vm, tmp_path):
+    assert (await vm.run(["pwd"], workdir=str(tmp_path)))[1] == f"{tmp_path}\n"
+
+    ending, _ = await vm.run(["pwd"], workdir="/no/such")
+    assert ending == Ending(
+        Cause.UNSATISFIABLE, None, "the VM has no directory /no/such to work in"
+    )
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="needs root, to change user")
+async def test_it_runs_as_its_user_who_can_write_in_its_scratch(vm):
+    ending, output = await vm.run("touch a $TMPDIR/b && id -u && id -G && pwd", user="1234:99")
+
+    uid, groups, scratch = output.splitlines()
+    assert (ending, uid, groups) == (Ending(Cause.EXIT, 0), "1234", "99")
+    assert not Path(scratch).exists()
 
 
 async def test_a_command_inherits_no_descriptor_and_no_blocked_signal(vm):

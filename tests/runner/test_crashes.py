@@ -118,6 +118,20 @@ async def test_a_time_limit_outlives_the_supervisor(vm):
     assert not alive(pid)
 
 
+async def test_an_exit_with_0_in_answer_to_a_shutdown_is_no_success(vm):
+    attempt = await vm.start(f"trap 'exit 0' TERM; echo $$; {once('/never')}")
+    pid = await vm.first_line(attempt)
+    (supervisor,) = vm.supervisors(vm.directory(attempt))
+
+    os.kill(supervisor, signal.SIGSTOP)  # so that it learns of both at once
+    for process in (supervisor, int(pid)):
+        os.kill(process, signal.SIGTERM)
+    await eventually(lambda: not alive(pid))
+    os.kill(supervisor, signal.SIGCONT)
+
+    assert await vm.ending(attempt) == Ending(Cause.VM_LOST, None, "the VM was shut down")
+
+
 async def test_a_vm_that_goes_down_loses_its_container(vm):
     attempt = await vm.start(f"trap '' TERM; echo $$; {FOREVER}", stop_timeout=3600)
     pid = await vm.first_line(attempt)

@@ -52,6 +52,17 @@ async def test_a_container_waits_until_the_daemon_is_ready(vm, agent):
     assert await vm.daemon() == DaemonStatus("agent", daemon.version, daemon.claim, ready=True)
 
 
+async def test_what_a_ready_command_printed_is_shown_without_secrets(vm):
+    check = ("sh", "-c", "echo no route; echo with $KEY >&2; exit 3")
+    secrets = {"KEY": "marked-secret"}
+    await vm.host.run_daemon(
+        Daemon("agent", ("sleep", "1000"), secrets=secrets, ready_command=check)
+    )
+
+    status = await vm.daemon(lambda status: "ReadyCommand" in status.detail)
+    assert status.detail == "its ReadyCommand exited with status 3: no route with [secret]"
+
+
 async def test_a_wait_for_daemons_ends_at_a_stop_or_at_start_timeout(make_vm, agent):
     for timeout, cause in [("1h", Cause.CANCELLED), ("200ms", Cause.START_FAILED)]:
         vm = make_vm(StartTimeout=timeout)

@@ -1,15 +1,18 @@
 """VMs that should take no more work, or should not be paid for any longer."""
 
 import os
+import re
 import shutil
+import socket
 import subprocess
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import pytest
 
-from dispatch.backends.native import runner_messages
+from dispatch.backends.native import runner
 from dispatch.model.container import Cause, Ending
-from dispatch.model.host import HostRefused, Phase
+from dispatch.model.host import HostRefused, HostUnreachable, Phase
 from dispatch.model.resources import Claim, Gpus, Request
 from dispatch.runner.files import read_json
 from tests.runner.bench import once
@@ -59,14 +62,20 @@ async def test_an_orphan_powers_off_but_only_when_it_is_idle(make_cloud_vm):
     assert await vm.ending(attempt) == Ending(Cause.EXIT, 0)
 
 
-async def test_an_engine_that_hangs_fails_the_start_and_breaks_the_vm(make_vm, monkeypatch):
-    monkeypatch.setattr(runner_messages, "ENGINE_TIMEOUT", 0.3)
-    vm = make_vm(engine="docker")
-    vm.install("docker", "exec sleep 1000")
+@pytest.mark.parametrize("engine_name", ["docker", "podman"])
+async def test_an_engine_that_hangs_fails_the_start_and_breaks_the_vm(
+    make_vm, monkeypatch, engine_name
+):
+    monkeypatch.setattr(runner, "ENGINE_TIMEOUT", 0.3)
+    with TemporaryDirectory() as short, socket.socket(socket.AF_UNIX) as silent:
+        silent.bind(f"{short}/sock")
+        silent.listen()
+        vm = make_vm(engine=engine_name, environment={"DOCKER_HOST": f"unix://{short}/sock"})
+        vm.install(engine_name, "exec sleep 1000")
 
-    ending, _ = await vm.run("true", request=Request(image="localhost/image"))
-    assert ending.cause is Cause.START_FAILED
-    assert "`docker image` gave no answer in 0.3s" in (await vm.host.probe()).broken
+        ending, _ = await vm.run("true", request=Request(image="localhost/image"))
+        assert ending.cause is Cause.START_FAILED
+        assert re.search("hangs: .* gave no answer in 0.3s", (await vm.host.probe()).broken)
 
 
 @pytest.fixture
@@ -90,9 +99,34 @@ async def test_a_full_disk_breaks_the_vm_and_loses_no_result(vm, small_disk, tmp
     with pytest.raises(HostRefused, match="No space left"):
         await vm.start("true")
     (tmp_path / "go").touch()
-    assert await vm.ending(attempt) == Ending(Cause.EXIT, 5)
+    lost = "5 bytes of its output were lost to the VM's disk"
+    assert await vm.ending(attempt) == Ending(Cause.EXIT, 5, lost)
     await vm.host.collect(attempt)
     assert (await vm.host.probe()).processes == ()
+
+
+async def test_output_that_a_full_disk_did_not_take_is_marked_in_its_place(vm, small_disk):
+    script = "cat /dev/zero >junk 2>&-; head -c 300000 /dev/zero; rm junk; echo after"
+    ending, output = await vm.run(script)
+
+    marked = re.fullmatch(r"\n\[dispatch: (\d+) bytes lost here: .*\]\n(\0*)after\n", output)
+    assert int(marked[1]) + len(marked[2]) == 300000
+    assert ending.detail.startswith(f"{marked[1]} bytes of its output were lost")
+
+
+async def test_a_vm_whose_disk_turns_read_only_stops_answering(vm):
+    attempt = await vm.start(once("/never"))
+    await vm.reaches(attempt, Phase.RUNNING)
+    if os.geteuid() != 0:
+        pytest.skip("needs root, to mount")
+    subprocess.run(["mount", "--bind", "--read-only", vm.state, vm.state], check=True)
+    try:
+        with pytest.raises(HostUnreachable, match=r"its disk has failed.*Read-only"):
+            await vm.host.probe()
+        with pytest.raises(HostRefused, match="Read-only"):
+            await vm.host.probe()
+    finally:
+        subprocess.run(["umount", "--lazy", vm.state], check=True)
 
 
 async def test_a_vm_without_python_says_so(vm):

@@ -6,6 +6,7 @@ import os
 import secrets
 import subprocess
 import tarfile
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
@@ -21,6 +22,8 @@ engine.runtime = "runc"
 
 class Podman:
     """`image` has busybox and nothing else. `layer` is its file system, as a tar."""
+
+    name = "podman"
 
     def __init__(self):
         self.image = f"localhost/dispatch-test-{secrets.token_hex(6)}:latest"
@@ -58,17 +61,23 @@ def busybox_tar(stamp):
     return packed.getvalue()
 
 
-@pytest.fixture(scope="module")
-def podman(tmp_path_factory):
+@contextmanager
+def running_podman(directory):
     """Sets CONTAINERS_CONF, which VMs made after this pass on to the runner."""
     for program in ("podman", "runc", "catatonit"):
         require(program, program)
     if os.geteuid() != 0:
         pytest.skip("needs root, for podman's limits and ports")
-    conf = tmp_path_factory.mktemp("podman") / "containers.conf"
+    conf = directory / "containers.conf"
     conf.write_text(CONTAINERS_CONF)
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("CONTAINERS_CONF", str(conf))
         engine = Podman()
         yield engine
         engine("rmi", "--force", engine.image)
+
+
+@pytest.fixture(scope="module")
+def podman(tmp_path_factory):
+    with running_podman(tmp_path_factory.mktemp("podman")) as engine:
+        yield engine

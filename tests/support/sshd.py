@@ -118,7 +118,8 @@ class Sshd:
         self._plug.close()
 
     def _write_shell(self, path, environment):
-        variables = {name: os.environ[name] for name in ["CONTAINERS_CONF"] if name in os.environ}
+        inherited = ("CONTAINERS_CONF", "DOCKER_HOST")
+        variables = {name: os.environ[name] for name in inherited if name in os.environ}
         variables["PATH"] = ":".join(map(str, [*path, self.root / "bin", os.environ["PATH"]]))
         variables |= {"HOME": Path.home(), **self._marks, **environment}
         exports = shlex.join(f"{name}={value}" for name, value in variables.items())

@@ -15,7 +15,7 @@ from dispatch.model.cloud import Price
 from dispatch.model.container import Attempt
 from dispatch.model.host import Daemon, HostError, HostRefused, HostUnreachable, Launch, Report
 from dispatch.model.resources import InstanceType
-from dispatch.runner.wire import Json, decode
+from dispatch.runner.wire import ENGINE_GRACE, ENGINE_TIMEOUT, Json, decode
 
 REPLY_TIMEOUT = 90.0
 
@@ -65,7 +65,7 @@ class RunnerHost:
         await self._news.wait()
 
     async def start(self, launch: Launch) -> None:
-        if launch.job is None or not launch.job.command:
+        if launch.job is None or not (launch.job.command or launch.job.use_entrypoint):
             raise HostRefused("the container has no command for the runner")
         spec = messages.container_spec(launch, launch.job, self._settings)
         await self._ask("start", messages.name_of(launch.attempt), spec=await self._with_auth(spec))
@@ -137,17 +137,23 @@ class RunnerHost:
 
     async def _with_auth(self, spec: Json) -> Json:
         """The file is read each time, since the tokens in it may be short-lived."""
-        path, auth = self._settings.dispatch.registry_auth_file, ""
+        path, auth, problem = self._settings.dispatch.registry_auth_file, "", ""
         if path and spec["engine"] != "process":
             try:
                 auth = await asyncio.to_thread(Path(path).read_text, "utf-8-sig", "replace")
-            except OSError as error:
-                raise HostRefused(f"RegistryAuthFile {path}: {error.strerror}") from None
-        return {**spec, "registry_auth": auth}
+                problem = "" if auth else f"RegistryAuthFile {path} is empty"
+            except OSError as error:  # not this VM's fault, and it matters only to a private pull
+                problem = f"RegistryAuthFile {path}: {error.strerror}"
+        return {**spec, "registry_auth": auth, "registry_auth_error": problem}
 
 
 def _session_flags(settings: Settings, vm_id: str, instance_type: InstanceType) -> list[str]:
-    flags = [f"--instance-id={vm_id}", f"--gpu-stack={instance_type.gpus.stack}"]
+    flags = [
+        f"--instance-id={vm_id}",
+        f"--gpu-stack={instance_type.gpus.stack}",
+        f"--engine-timeout={ENGINE_TIMEOUT}",
+        f"--engine-grace={ENGINE_GRACE}",
+    ]
     if settings.standalone:  # with Arvados, containers and the VM's health are crunch-run's
         flags += [
             f"--engine={messages.engine_of(settings)}",

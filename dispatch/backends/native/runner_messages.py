@@ -2,6 +2,7 @@
 
 import base64
 import math
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import PurePosixPath
@@ -29,6 +30,7 @@ MOST_ENTRIES = 20_000
 LONGEST_TEXT = 1000
 
 _REPORT = TypeAdapter(Report)
+_DIGEST = re.compile(r"[\w:+.-]{0,200}", re.ASCII)
 _CLAIM = TypeAdapter(Claim)
 
 
@@ -43,7 +45,10 @@ def engine_of(settings: Settings) -> str:
 
 
 def container_spec(launch: Launch, job: Job, settings: Settings) -> Json:
-    own = {"DISPATCH_CONTAINER_UUID": launch.attempt.uuid}
+    own = {
+        "DISPATCH_CONTAINER_UUID": launch.attempt.uuid,
+        "DISPATCH_ATTEMPT": str(launch.attempt.number),
+    }
     environment = {**job.environment, **launch.secrets, **own}
     stop_timeout = settings.dispatch.stop_timeout if job.stop_timeout is None else job.stop_timeout
     return {
@@ -52,6 +57,13 @@ def container_spec(launch: Launch, job: Job, settings: Settings) -> Json:
         "image": launch.request.image,
         "millicores": launch.request.millicores,
         "ram": launch.request.ram,
+        "read_only_mounts": _mounts(job.read_only_mounts),
+        "workdir": job.workdir,
+        "user": job.user,
+        "labels": dict(job.labels),
+        "use_entrypoint": job.use_entrypoint,
+        "shm": job.shm,
+        "pull": job.pull,
         "time_limit": job.time_limit,
         "start_timeout": settings.dispatch.start_timeout,
         "stop_timeout": stop_timeout,
@@ -68,6 +80,8 @@ def daemon_spec(daemon: Daemon, settings: Settings) -> Json:
         "ram": daemon.claim.ram,
         "version": daemon.version,
         "ready_command": daemon.ready_command,
+        "secret_names": list(daemon.secrets),
+        "engine_timeout": ENGINE_TIMEOUT,  # for a supervisor of release 0.1 that is still running
         "start_timeout": settings.containers.cloud_vms.timeout_booting,
         "stop_timeout": settings.dispatch.stop_timeout,
     }
@@ -82,10 +96,13 @@ def _spec(
     return {
         "command": command,
         "environment": environment,
-        "mounts": [(_mount_source(source), path) for source, path in mounts],
+        "mounts": _mounts(mounts),
         "claim": _CLAIM.dump_python(claim, mode="json"),
-        "engine_timeout": ENGINE_TIMEOUT,
     }
+
+
+def _mounts(mounts: Sequence[tuple[str, str]]) -> list[tuple[str, str]]:
+    return [(_mount_source(source), path) for source, path in mounts]
 
 
 def _mount_source(source: str) -> str:
@@ -130,6 +147,7 @@ def _checked_process(process: Process) -> Process:
         and (process.phase is Phase.EXITED) == (ending is not None)
         and math.isfinite(process.seconds)
         and _in_range(process.seconds, process.output_size)
+        and _DIGEST.fullmatch(process.image_digest)
         and (process.claim is None or _is_sound(process.claim))
         and (ending is None or 0 <= (ending.exit_code or 0) <= 255)
     ):

@@ -19,7 +19,7 @@ from dispatch.model.cloud import CloudError
 
 TIMEOUT = 60.0
 # All that a VM gets of our environment: enough to find programs, and for podman to work.
-INHERITED = ("PATH", "HOME", "LANG", "CONTAINERS_CONF", "XDG_RUNTIME_DIR")
+INHERITED = ("PATH", "HOME", "LANG", "CONTAINERS_CONF", "DOCKER_HOST", "XDG_RUNTIME_DIR")
 
 
 class Machines:
