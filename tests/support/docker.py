@@ -12,7 +12,7 @@ from tempfile import mkdtemp
 
 import pytest
 
-from dispatch.runner.processes import descendants
+from dispatch.runner.processes import all_pids, descendants, identify, in_cgroup
 from tests.support.podman import busybox_tar
 from tests.support.programs import require
 from tests.support.waiting import until
@@ -107,11 +107,21 @@ class Docker:
         )
         return found
 
+    def _is_shim(self, process):
+        mounts = Path(f"/proc/{self._namespace.pid}/ns/mnt")
+        with suppress(OSError):
+            inside = process and mounts.samefile(f"/proc/{process.pid}/ns/mnt")
+            return inside and process.pid != self._namespace.pid
+        return False
+
     def close(self):
         if self.running:
-            if left := self.containers():
-                self("rm", "--force", *left)
             self.stop()
+        # What a crash, or live-restore, has left running.
+        for process in in_cgroup(self._id):
+            process.signal(signal.SIGKILL)
+        for process in filter(self._is_shim, map(identify, all_pids())):
+            process.signal(signal.SIGKILL)
         self._namespace.communicate()
         subprocess.run([self._ip, "link", "delete", self._id], check=True)
         shutil.rmtree(self._directory, ignore_errors=True)
