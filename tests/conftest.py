@@ -15,13 +15,14 @@ os.environ.update(
 # Nor a Docker daemon, but for one that a test has started.
 os.environ["DOCKER_HOST"] = "unix:///dev/null/docker.sock"
 os.environ.pop("ARVADOS_CONFIG", None)
-os.environ.pop("DISPATCH_CONFIG", None)
+for name in ("DISPATCH_CONFIG", "DISPATCH_URL", "DISPATCH_TOKEN"):
+    os.environ.pop(name, None)
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each process would compile dispatch anew
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
 settings.load_profile("seeded")
 
-pytest_plugins = ["tests.support.service", "tests.support.sshd"]
+pytest_plugins = ["tests.support.postgres", "tests.support.service", "tests.support.sshd"]
 
 
 def pytest_addoption(parser):

@@ -77,15 +77,15 @@ def reply(value: Any, status: int = 200) -> web.Response:
 
 
 async def reply_items(request: web.Request, items: Iterable[Any]) -> web.StreamResponse:
-    """Streams the items, producing them only as fast as the client reads."""
+    """Streams the items, one on each line, producing them only as fast as the client reads."""
     response = web.StreamResponse(headers={"Content-Type": JSON, "Cache-Control": "no-store"})
     with suppress(ConnectionError):
         await response.prepare(request)
-        await response.write(b'{"items":[')
+        await response.write(b'{"items":[\n')
         separator = b""
         # Encode each item at once: keeping a chunk of objects alive triggers full collections.
         async for chunk in in_turns(map(to_json, items), ITEMS_AT_ONCE):
-            await response.write(separator + b",".join(chunk))
-            separator = b","
-        await response.write_eof(b"]}\n")
+            await response.write(separator + b",\n".join(chunk))
+            separator = b",\n"
+        await response.write_eof(b"\n]}\n")
     return response

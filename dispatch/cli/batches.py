@@ -11,10 +11,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import click
 
-from dispatch.cli.client import Client, ServiceError, controller_client
+from dispatch.cli.client import controller_client
 from dispatch.cli.display import counted, note
 from dispatch.cli.options import with_settings
-from dispatch.cli.records import FINAL, PAGE, Record, batch_counts, page
+from dispatch.client import routes
+from dispatch.client.connection import Connection, ServiceError
+from dispatch.client.routes import PAGE, Action, Record, batch_counts, page
 
 if TYPE_CHECKING:
     from dispatch.config.settings import Settings
@@ -51,20 +53,27 @@ def cancel(settings: "Settings", uuids: list[str], batch: str | None) -> None:
 def retry(settings: "Settings", uuids: list[str], batch: str | None) -> None:
     """Queue failed or cancelled containers again.
 
-    They keep their UUIDs.
+    They keep their UUIDs. Those that failed only because they depend on these are queued too.
     """
     queued = _change(settings, "retry", uuids, batch)
     click.echo(f"queued {counted(queued)} again")
     if queued < max(len(uuids), 1):
-        note("one that succeeded, or that still waits, runs or is stopping, is left as it is")
+        note(
+            "one that succeeded, or that still waits, runs or is stopping, is left as it is; "
+            "so is one whose dependency has failed, until that is retried"
+        )
 
 
-def _change(settings: "Settings", action: str, uuids: list[str], batch: str | None) -> int:
+def _change(settings: "Settings", action: Action, uuids: list[str], batch: str | None) -> int:
     client = controller_client(settings)
-    if batch is not None:
-        batch_counts(client, batch)  # a mistyped name must not pass for success
-    selection = {"uuids": uuids} if batch is None else {"batch": batch}
-    return int(client.post(f"/dispatch/v1/{action}", selection)["changed"])
+    if batch is None:
+        return routes.change(client, action, uuids)
+    total = batch_counts(client, batch)["total"]  # a mistyped name must not pass for success
+    with _progress_lines() as show:
+        for changed in routes.change_batch(client, action, batch):
+            if routes.CHANGES_PER_REQUEST <= changed < total:
+                show(f"{changed:,} so far, of at most {total:,}")
+    return changed
 
 
 class Counts(NamedTuple):
@@ -72,10 +81,11 @@ class Counts(NamedTuple):
     running: int = 0
     succeeded: int = 0
     failed: int = 0
+    cancelled: int = 0
 
     @property
     def ended(self) -> int:
-        return self.succeeded + self.failed
+        return self.succeeded + self.failed + self.cancelled
 
     def __str__(self) -> str:
         parts = [f"{count:,} {name}" for name, count in self._asdict().items() if count]
@@ -99,24 +109,25 @@ def wait(settings: "Settings", uuids: list[str], batch: str | None) -> None:
             time.sleep(pause)
             counts, pause = next(updates), min(pause * 1.2, 1)
     click.echo(counts)
-    if counts.failed:
+    if counts.failed or counts.cancelled:
         scope = "" if batch is None else f" --batch {shlex.quote(batch)}"
         note(f"to see why: dispatch containers --failed{scope}")
         raise SystemExit(1)
 
 
-def _of_batch(client: Client, batch: str) -> Iterator[Counts]:
+def _of_batch(client: Connection, batch: str) -> Iterator[Counts]:
     while True:
         counts = batch_counts(client, batch)
         yield Counts(
             waiting=counts["queued"],
             running=counts["locked"] + counts["running"],
             succeeded=counts["complete"] + counts["cancelled"] - counts["failed"],
-            failed=counts["failed"],
+            failed=counts["failed"] - counts["cancelled"],
+            cancelled=counts["cancelled"],
         )
 
 
-def _of_uuids(client: Client, uuids: Sequence[str]) -> Iterator[Counts]:
+def _of_uuids(client: Connection, uuids: Sequence[str]) -> Iterator[Counts]:
     """Reads each container once, and from then on only the records that have changed."""
     select = ["state", "exit_code", "revision"]
     newest = page(client, [], select, "revision desc", limit=1)
@@ -137,7 +148,7 @@ def _of_uuids(client: Client, uuids: Sequence[str]) -> Iterator[Counts]:
                 break  # a busy queue never gives an empty page
 
 
-def _named(client: Client, uuids: Sequence[str], select: Sequence[str]) -> Iterator[Record]:
+def _named(client: Connection, uuids: Sequence[str], select: Sequence[str]) -> Iterator[Record]:
     missing = set(uuids)
     while missing:
         records = page(client, [("uuid", "in", sorted(missing))], select)
@@ -148,7 +159,9 @@ def _named(client: Client, uuids: Sequence[str], select: Sequence[str]) -> Itera
 
 
 def _outcome(record: Record) -> str:
-    if record["state"] in FINAL:
+    if record["state"] == "Cancelled":
+        return "cancelled"
+    if record["state"] == "Complete":
         return "succeeded" if record["exit_code"] == 0 else "failed"
     return "waiting" if record["state"] == "Queued" else "running"
 
@@ -167,10 +180,10 @@ def _progress_bar() -> Iterator[Callable[[Counts], None]]:
 
 
 @contextmanager
-def _progress_lines() -> Iterator[Callable[[Counts], None]]:
+def _progress_lines() -> Iterator[Callable[[object], None]]:
     shown, quiet_until = None, 0.0
 
-    def show(counts: Counts) -> None:
+    def show(counts: object) -> None:
         nonlocal shown, quiet_until
         if counts != shown and time.monotonic() >= quiet_until:
             click.echo(counts, err=True)

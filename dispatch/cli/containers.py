@@ -6,21 +6,29 @@ import math
 import shlex
 import sys
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from itertools import chain, islice
 from typing import TYPE_CHECKING
 
 import click
 
 from dispatch.cli.client import controller_client, management_client
-from dispatch.cli.display import counted, dollars, note, plain, print_json, print_table
+from dispatch.cli.display import counted, dollars, note, plain, print_table
 from dispatch.cli.options import with_settings
-from dispatch.cli.records import FINAL, Filter, Record, batch_counts, every, why_it_ended
+from dispatch.cli.records import DEPENDENCY_FIELDS, dependency_status, why_it_ended
+from dispatch.client.connection import Refused
+from dispatch.client.routes import FINAL, Filter, Record, batch_counts, every
 from dispatch.model.units import format_duration, format_size
 
 if TYPE_CHECKING:
     from dispatch.config.settings import Settings
 
-TABLE_FIELDS = ("name", "batch", "command", "state", "ending", "attempts", "cost")
+TABLE_FIELDS = ("name", "batch", "command", "state", "ending", "attempts", "cost", "array_index")
+QUEUE_FIELDS = (
+    *("name", "batch", "command", "state", "priority", "runtime_constraints"),
+    *DEPENDENCY_FIELDS,
+)
+PHASES = {"Queued": "waiting", "Locked": "starting", "Running": "running"}
 WORKLOAD_FIELDS = (
     *("kind", "runtime_constraints", "mounts", "attempts"),
     *("submitted_priority", "submitted_uptime"),
@@ -53,8 +61,7 @@ def containers(
     if as_json and as_csv:
         raise click.UsageError("choose one of --json and --csv")
     if not (everything or failed or as_csv or batch is not None):
-        queue = management_client(settings).get("/arvados/v1/dispatch/containers")
-        (print_json if as_json else _print_queue)(queue)
+        (_print_items if as_json else _print_queue)(_queue(settings))
         return
 
     client = controller_client(settings)
@@ -73,9 +80,27 @@ def containers(
         _print_records(every(client, filters, TABLE_FIELDS), failed)
 
 
-def _print_queue(queue: Record) -> None:
+def _queue(settings: "Settings") -> Iterator[Record]:
+    """The scheduler's entries, and then those that it does not see: they wait for others."""
+    client = management_client(settings)
+    filters: list[Filter] = [("state", "=", "Queued"), ("unmet_dependencies", ">", 0)]
+    try:
+        yield from client.items("/arvados/v1/dispatch/containers")
+    except Refused as refusal:
+        if refusal.status != 403 or not settings.standalone:
+            raise
+        # $DISPATCH_TOKEN may be the root token, which reads records but not the scheduler.
+        filters = [("state", "not in", FINAL)]
+    if settings.standalone:
+        for record in every(client, filters, QUEUE_FIELDS):
+            status = {"phase": PHASES[record["state"]], "scheduling_status": ""}
+            status |= dependency_status(record) if record["unmet_dependencies"] else {}
+            yield {"container": record, "instance": None, **status}
+
+
+def _print_queue(entries: Iterable[Record]) -> None:
     heading = ["UUID", "NAME", "BATCH", "PHASE", "VCPUS", "RAM", "GPUS", "INSTANCE", "STATUS"]
-    print_table(heading, map(_queue_row, queue["items"] or ()))
+    print_table(heading, map(_queue_row, entries))
 
 
 def _queue_row(entry: Record) -> list[object]:
@@ -95,11 +120,17 @@ def _queue_row(entry: Record) -> list[object]:
 
 
 def _print_records(records: Iterable[Record], count_causes: bool) -> None:
-    rows = [_record_row(record) for record in records]
-    print_table(["UUID", "NAME", "BATCH", "STATE", "ATTEMPTS", "TIME", "COST", "ENDING"], rows)
-    if count_causes and rows:
-        note(f"{counted(len(rows))} failed; `dispatch logs UUID` has the output of each")
-        for cause, count in Counter(row[-1] for row in rows).most_common(MAX_CAUSES_SHOWN):
+    causes: Counter[object] = Counter()
+
+    def rows() -> Iterator[list[object]]:
+        for row in map(_record_row, records):
+            causes[row[-1]] += 1
+            yield row
+
+    print_table(["UUID", "NAME", "BATCH", "STATE", "ATTEMPTS", "TIME", "COST", "ENDING"], rows())
+    if count_causes and causes:
+        note(f"{counted(causes.total())} failed; `dispatch logs UUID` has the output of each")
+        for cause, count in causes.most_common(MAX_CAUSES_SHOWN):
             click.echo(f"{count:>9,}  {plain(cause)}", err=True)
 
 
@@ -121,7 +152,8 @@ def _label(record: Record) -> str:
     """Its name, or else the start of its command."""
     command = shlex.join(record.get("command") or ())
     short = command if len(command) <= NAME_WIDTH else f"{command[: NAME_WIDTH - 3]}..."
-    return record.get("name") or short
+    index = record.get("array_index")
+    return (record.get("name") or short) + ("" if index is None else f"[{index}]")
 
 
 def _gpus(record: Record) -> int:
@@ -130,8 +162,10 @@ def _gpus(record: Record) -> int:
 
 def _print_items(records: Iterable[Record]) -> None:
     """One at a time: a long history need not fit in memory."""
+    rest = iter(records)
+    first = list(islice(rest, 1))  # if the service cannot be reached, nothing is printed
     sys.stdout.write('{"items": [')
-    for number, record in enumerate(records):
+    for number, record in enumerate(chain(first, rest)):
         sys.stdout.write(f"{',' if number else ''}\n{json.dumps(record)}")
     sys.stdout.write("\n]}\n")
 

@@ -7,7 +7,7 @@ import click
 from dispatch.cli.client import controller_client
 from dispatch.cli.display import dollars, print_json, print_table
 from dispatch.cli.options import with_settings
-from dispatch.cli.records import batch_counts
+from dispatch.client.routes import batch_counts
 
 if TYPE_CHECKING:
     from dispatch.config.settings import Settings

@@ -2,11 +2,13 @@
 
 import json
 from collections.abc import Iterable, Sequence
-from itertools import zip_longest
+from itertools import islice, zip_longest
 
 import click
 
 from dispatch.model.text import printable
+
+TABLE_CHUNK = 1000
 
 
 def plain(value: object) -> str:
@@ -22,15 +24,19 @@ def print_json(value: object) -> None:
 
 
 def print_table(heading: Sequence[str] | None, rows: Iterable[Sequence[object]]) -> None:
-    """Cuts and wraps nothing, so that a line can go to grep. An empty cell is "-", for awk."""
-    lines = [[plain(cell) or "-" for cell in row] for row in rows]
-    if heading:
-        lines.insert(0, list(heading))
-    widths = [min(max(map(len, column)), 40) for column in zip_longest(*lines, fillvalue="")]
-    text = ["  ".join(map(str.ljust, line, widths)).rstrip() for line in lines]
-    if heading:
-        text[0] = click.style(text[0], bold=True)
-    click.echo("\n".join(text))
+    """Cuts and wraps nothing, so that a line can go to grep. An empty cell is "-", for awk.
+
+    The first rows set the columns' widths, so that a long table need not fit in memory.
+    """
+    lines = ([plain(cell) or "-" for cell in row] for row in rows)
+    chunk = [*([list(heading)] if heading else []), *islice(lines, TABLE_CHUNK)]
+    widths = [min(max(map(len, column)), 40) for column in zip_longest(*chunk, fillvalue="")]
+    while chunk:
+        text = ["  ".join(map(str.ljust, line, widths)).rstrip() for line in chunk]
+        if heading:
+            text[0], heading = click.style(text[0], bold=True), None
+        click.echo("\n".join(text))
+        chunk = list(islice(lines, TABLE_CHUNK))
 
 
 def dollars(amount: float) -> str:

@@ -4,10 +4,11 @@ from typing import TYPE_CHECKING
 
 import click
 
-from dispatch.cli.client import Refused, ServiceError, management_client
+from dispatch.cli.client import management_client
 from dispatch.cli.display import counted, dollars, note, plain, print_json, print_table
 from dispatch.cli.options import with_settings
-from dispatch.cli.records import Record
+from dispatch.client.connection import Refused, ServiceError
+from dispatch.client.routes import Record
 from dispatch.model.units import format_size
 
 if TYPE_CHECKING:

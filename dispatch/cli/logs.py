@@ -6,15 +6,16 @@ from typing import TYPE_CHECKING
 
 import click
 
-from dispatch.cli.client import Client, controller_client
+from dispatch.cli.client import controller_client
 from dispatch.cli.display import note
 from dispatch.cli.options import with_settings
-from dispatch.cli.records import Record, is_wait, path_of, why_it_ended
+from dispatch.cli.records import is_wait, why_it_ended
+from dispatch.client import routes
+from dispatch.client.connection import Connection
+from dispatch.client.routes import Record
 
 if TYPE_CHECKING:
     from dispatch.config.settings import Settings
-
-POLL_SECONDS = 5
 
 
 @click.command()
@@ -30,23 +31,15 @@ def logs(settings: "Settings", uuid: str, follow: bool) -> None:
 
 
 def print_output(
-    client: Client, uuid: str, follow: bool, on_idle: Callable[[], None] = lambda: None
+    client: Connection, uuid: str, follow: bool, on_idle: Callable[[], None] = lambda: None
 ) -> None:
-    path = f"{path_of(uuid, '/dispatch/v1')}/output"
-    attempt, offset = 1, 0
-    while True:
-        params = {"attempt": attempt, "offset": offset, "wait": POLL_SECONDS if follow else 0}
-        reply = client.send("GET", path, params)
-        sys.stdout.buffer.write(reply.body)
+    def next_attempt(ended: int) -> int:
+        return _announce_next(routes.record(client, uuid, ["attempts"])["attempts"], ended)
+
+    for chunk in routes.output(client, uuid, follow=follow, next_attempt=next_attempt):
+        sys.stdout.buffer.write(chunk)
         sys.stdout.buffer.flush()
-        offset += len(reply.body)
-        then = reply.headers["X-Dispatch-Then"]
-        if then == "next":
-            attempts = client.get(path_of(uuid), select=["attempts"])["attempts"]
-            attempt, offset = _announce_next(attempts, attempt), 0
-        elif then != "more" or not (follow or reply.body):
-            return
-        elif not reply.body:
+        if not chunk:
             on_idle()
 
 

@@ -1,8 +1,12 @@
 """The `dispatch` command."""
 
 from importlib import import_module
+from typing import Any
 
 import click
+
+from dispatch.client.connection import ServiceError
+from dispatch.client.discovery import BadSetup
 
 # Each command and the module of this package that defines it, in the order of --help.
 COMMANDS: dict[str, str] = {
@@ -22,6 +26,8 @@ COMMANDS: dict[str, str] = {
     "hold": "instances",
     "drain": "instances",
     "resume": "instances",
+    "backup": "backup",
+    "restore": "backup",
     "simulate": "simulate",
     "choose": "choose",
     "destroy": "destroy",
@@ -40,6 +46,13 @@ class Commands(click.Group):
         module = import_module(f"dispatch.cli.{COMMANDS[cmd_name]}")
         command: click.Command = getattr(module, cmd_name.replace("-", "_"))
         return command
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except ServiceError as error:
+            click.echo(f"Error: {error}", err=True)
+            raise SystemExit(2 if isinstance(error, BadSetup) else 1) from None
 
 
 @click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"]})

@@ -1,21 +1,18 @@
-"""Reading containers' records from the service, and putting them in words."""
+"""Putting containers' records in words."""
 
 import signal
-from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
-from urllib.parse import quote
+from typing import TYPE_CHECKING
 
-from dispatch.cli.client import Client, ServiceError, encode, management_client
+from dispatch.cli.client import management_client
+from dispatch.client.connection import ServiceError
+from dispatch.client.routes import Record
 from dispatch.config.errors import ConfigError
 
 if TYPE_CHECKING:
     from dispatch.config.settings import Settings
 
-Record = dict[str, Any]
-Filter = tuple[str, str, object]
-
-PAGE = 1000
-FINAL = ("Complete", "Cancelled")
+MAX_NAMES_SHOWN = 5
+DEPENDENCY_FIELDS = ("after", "array_index", "unmet_dependencies")
 _SIGNALS = {128 + number: number.name for number in signal.Signals}
 _CAUSES = {
     "out_of_memory": "out of memory",
@@ -23,48 +20,27 @@ _CAUSES = {
     "bad_image": "bad image",
     "start_failed": "could not start",
     "service_unavailable": "a service was unavailable",
+    "dependency_failed": "dependency failed",
     "vm_lost": "VM lost",
 }
 
 
-def path_of(uuid: str, base: str = "/arvados/v1") -> str:
-    return f"{base}/containers/{quote(uuid or ' ', safe='', errors='replace')}"
+def dependency_status(record: Record) -> Record:
+    """`phase` and `scheduling_status` of one that waits for others."""
+    names = [name.replace("{index}", str(record["array_index"])) for name in record["after"]]
+    listed = ", ".join(names[:MAX_NAMES_SHOWN]) + (", ..." if names[MAX_NAMES_SHOWN:] else "")
+    if (unmet := record["unmet_dependencies"]) < len(names):
+        listed = f"{unmet} of {listed}"
+    return {"phase": "waiting", "scheduling_status": f"waiting for {listed} to succeed"}
 
 
-def page(
-    client: Client,
-    filters: Sequence[Filter],
-    select: Sequence[str] | None,
-    order: str = "uuid",
-    limit: int = PAGE,
-) -> list[Record]:
-    form = encode({"filters": filters, "select": select, "order": order, "limit": limit})
-    headers = {"Content-Type": "application/x-www-form-urlencoded", "X-Http-Method-Override": "GET"}
-    reply = client.send("POST", "/arvados/v1/containers", body=form.encode(), headers=headers)
-    return list(reply.json()["items"])
-
-
-def every(
-    client: Client, filters: Sequence[Filter], select: Sequence[str] | None
-) -> Iterator[Record]:
-    """In order of submission."""
-    after = ""
-    while records := page(client, [*filters, ("uuid", ">", after)], select):
-        yield from records
-        after = records[-1]["uuid"]
-
-
-def batch_counts(client: Client, batch: str) -> dict[str, int]:
-    for counts in client.get("/dispatch/v1/batches", batch=batch)["items"]:
-        return dict(counts)
-    raise ServiceError(f"there is no container in a batch named {batch!r}")
-
-
-def scheduling(settings: "Settings", uuid: str) -> Record:
-    """`phase` and `scheduling_status`, if the scheduler knows the container just now."""
+def scheduling(settings: "Settings", record: Record) -> Record:
+    """`phase` and `scheduling_status`, if they are known just now."""
+    if record["unmet_dependencies"]:
+        return dependency_status(record)
     try:
         entry = management_client(settings).get(
-            "/arvados/v1/dispatch/container", container_uuid=uuid
+            "/arvados/v1/dispatch/container", container_uuid=record["uuid"]
         )
     except (ServiceError, ConfigError):  # whoever submits may lack the management token
         return {}

@@ -9,12 +9,13 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import click
 
-from dispatch.cli.client import Client, Refused, ServiceError, controller_client
+from dispatch.cli.client import controller_client
 from dispatch.cli.display import note, plain
 from dispatch.cli.logs import print_output
 from dispatch.cli.options import with_settings
-from dispatch.cli.records import path_of, scheduling, why_it_ended
-from dispatch.cli.submit import new_key, send
+from dispatch.cli.records import DEPENDENCY_FIELDS, scheduling, why_it_ended
+from dispatch.client import routes
+from dispatch.client.connection import Connection, Refused, ServiceError
 from dispatch.controller.spec import OPTIONS
 
 if TYPE_CHECKING:
@@ -44,7 +45,7 @@ def _spec_options(command: Callable[..., None]) -> Callable[..., None]:
 def run(settings: "Settings", detach: bool, **spec: Any) -> None:
     """Run one container, show its output and exit with its status.
 
-    Ctrl-C cancels it.
+    Ctrl-C cancels it. With --array, each member's output comes in turn.
 
     \b
     dispatch run --vcpus 2 --ram 4GiB -- sh -c 'echo hello'
@@ -52,21 +53,35 @@ def run(settings: "Settings", detach: bool, **spec: Any) -> None:
     if not (spec["command"] or spec["use_entrypoint"]):
         raise click.UsageError("COMMAND is needed, unless --use-entrypoint is given")
     client = controller_client(settings, patient=True)
-    line, key, uuid = _encoded(spec), new_key(), None
+    line, key = _encoded(spec), routes.new_key()
+    uuids: list[str] = []
     try:
-        uuid = _submit(client, line, key)
+        uuids = _submit(client, line, key)
         if detach:
-            click.echo(uuid)
+            click.echo("\n".join(uuids))
             return
-        print_output(client, uuid, follow=True, on_idle=WaitReasons(settings, uuid).show)
-        record = client.get(path_of(uuid), select=["exit_code", "ending"])
+        statuses = [_follow(settings, client, uuid) for uuid in uuids]
     except KeyboardInterrupt:
         if not client.has_connected:
             raise
-        _cancel(controller_client(settings), uuid, line, key)
+        _cancel(controller_client(settings), uuids, line, key)
+    except BrokenPipeError:
+        note(f"{_named(uuids)} goes on, though its output is no longer read: see `dispatch cancel`")
+        raise
+    raise SystemExit(next(filter(None, statuses), 0))
+
+
+def _follow(settings: "Settings", client: Connection, uuid: str) -> int:
+    """Returns the exit status."""
+    print_output(client, uuid, follow=True, on_idle=WaitReasons(settings, client, uuid).show)
+    record = routes.record(client, uuid, ["exit_code", "ending"])
     if record["ending"]["cause"] != "exit" or record["ending"]["detail"]:
         note(f"{uuid}: {why_it_ended(record['ending'])}")
-    raise SystemExit(1 if record["exit_code"] is None else record["exit_code"])
+    return 1 if record["exit_code"] is None else int(record["exit_code"])
+
+
+def _named(uuids: list[str]) -> str:
+    return uuids[0] if len(uuids) == 1 else f"the array from {uuids[0]}"
 
 
 def _encoded(spec: dict[str, Any]) -> bytes:
@@ -76,9 +91,9 @@ def _encoded(spec: dict[str, Any]) -> bytes:
         raise click.UsageError("an argument is not UTF-8 text") from None
 
 
-def _submit(client: Client, line: bytes, key: str) -> str:
+def _submit(client: Connection, line: bytes, key: str) -> list[str]:
     try:
-        return send(client, line, key)[0]
+        return routes.submit(client, line, key)
     except Refused as error:
         if error.status != 400:
             raise
@@ -93,21 +108,25 @@ def _as_option_error(fault: str) -> str:
     return plain(f"{option}: {match[2]}")
 
 
-def _cancel(client: Client, uuid: str | None, line: bytes, key: str) -> NoReturn:
+def _cancel(client: Connection, uuids: list[str], line: bytes, key: str) -> NoReturn:
     try:
         # If the submission was under way, sending it again is the way to learn its UUID.
-        uuid = uuid or _submit(client, line, key)
-        changed = client.post("/dispatch/v1/cancel", {"uuids": [uuid]})["changed"]
+        uuids = uuids or _submit(client, line, key)
+        changed = routes.change(client, "cancel", uuids)
     except ServiceError as error:
-        raise ServiceError(f"could not cancel {uuid or 'it'}: {error.message}") from None
-    note(f"cancelled {uuid}" if changed else f"{uuid} had already ended, or been cancelled")
+        raise ServiceError(
+            f"could not cancel {_named(uuids) if uuids else 'it'}: {error}"
+        ) from None
+    name = _named(uuids)
+    note(f"cancelled {name}" if changed else f"{name} had already ended, or been cancelled")
     raise SystemExit(128 + signal.SIGINT)
 
 
 class WaitReasons:
     """Says why a container is not running yet, and never gives the same reason twice."""
 
-    def __init__(self, settings: "Settings", uuid: str) -> None:
+    def __init__(self, settings: "Settings", client: Connection, uuid: str) -> None:
+        self._client = client
         self._settings = settings
         self._uuid = uuid
         self._shown: set[str] = set()
@@ -117,7 +136,8 @@ class WaitReasons:
         if time.monotonic() < self._quiet_until:
             return
         self._quiet_until = time.monotonic() + SECONDS_BETWEEN_REASONS
-        entry = scheduling(self._settings, self._uuid)
+        record = routes.record(self._client, self._uuid, DEPENDENCY_FIELDS)
+        entry = scheduling(self._settings, record)
         reason = entry.get("scheduling_status")
         if reason and reason not in self._shown and entry.get("phase") != "running":
             self._shown.add(reason)

@@ -24,7 +24,7 @@ def serve(settings: "Settings", dry_run: bool) -> None:
     import structlog
 
     from dispatch.config.errors import ConfigError
-    from dispatch.controller.app import StorageError
+    from dispatch.controller.errors import StorageError
     from dispatch.service import serve as service
     from dispatch.service.dry_run import dry_run as run_dry
     from dispatch.service.listen import CannotListen

@@ -10,7 +10,9 @@ import click
 from dispatch.cli.client import controller_client
 from dispatch.cli.display import counted, dollars, print_json, print_table
 from dispatch.cli.options import with_settings
-from dispatch.cli.records import FINAL, Record, is_wait, path_of, scheduling, why_it_ended
+from dispatch.cli.records import is_wait, scheduling, why_it_ended
+from dispatch.client import routes
+from dispatch.client.routes import FINAL, Record
 from dispatch.controller.spec import OPTIONS, RENAMED, Option
 from dispatch.model.units import format_duration, format_size
 
@@ -26,9 +28,9 @@ SHOWN_APART = {*RENAMED, "name", "batch", "ports", "environment", "secrets"}
 @with_settings
 def show(settings: "Settings", uuid: str, as_json: bool) -> None:
     """Show why a container waits, where it runs or why it ended."""
-    record = controller_client(settings).get(path_of(uuid))
+    record = routes.record(controller_client(settings), uuid)
     if record["state"] not in FINAL:
-        record |= scheduling(settings, uuid)
+        record |= scheduling(settings, record)
     if as_json:
         print_json(record)
         return
@@ -45,6 +47,7 @@ def _facts(record: Record) -> dict[str, object]:
         "UUID": record["uuid"],
         "Name": record["name"],
         "Batch": record["batch"],
+        "Index": "" if record["array_index"] is None else str(record["array_index"]),
         "State": record["state"],
         "Phase": record.get("phase"),
         "Status": record.get("scheduling_status"),

@@ -2,16 +2,17 @@
 
 import json
 import re
-import secrets
 import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, BinaryIO, NamedTuple
 
 import click
 
-from dispatch.cli.client import Client, Refused, controller_client
+from dispatch.cli.client import controller_client
 from dispatch.cli.display import plain
 from dispatch.cli.options import with_settings
+from dispatch.client import routes
+from dispatch.client.connection import Refused
 
 if TYPE_CHECKING:
     from dispatch.config.settings import Settings
@@ -50,23 +51,12 @@ def submit(settings: "Settings", file: BinaryIO, batch: str | None) -> None:
     name = getattr(file, "name", "<stdin>")
     lines = _read(file, name)
     try:
-        uuids = send(client, lines.content, new_key(), batch)
+        uuids = routes.submit(client, lines.content, routes.new_key(), batch)
     except Refused as error:
         if error.status != 400:
             raise
         raise BadFile(*(_with_location(fault, name, lines) for fault in error.errors)) from None
     sys.stdout.write("".join(f"{uuid}\n" for uuid in uuids))
-
-
-def new_key() -> str:
-    return secrets.token_hex(16)
-
-
-def send(client: Client, lines: bytes, key: str, batch: str | None = None) -> list[str]:
-    """With the same key, the controller takes them once however often they are sent."""
-    headers = {"Content-Type": "application/jsonl", "Idempotency-Key": key}
-    reply = client.send("POST", "/dispatch/v1/submit", {"batch": batch}, lines, headers)
-    return list(reply.json()["uuids"])
 
 
 def _read(file: BinaryIO, name: str) -> Lines:

@@ -80,6 +80,14 @@ def read_management_token(settings: Settings) -> str:
     return written.value or (_stored(settings).management_token if settings.standalone else "")
 
 
+def read_file(settings: Settings) -> str | None:
+    """The text of credentials.json, if there is one."""
+    try:
+        return (settings.dispatch.state_directory / FILE_NAME).read_text("utf-8", "replace")
+    except FileNotFoundError:
+        return None
+
+
 def private_key(settings: Settings) -> Secret:
     written = settings.containers.dispatch_private_key
     return Secret(written, ("Containers", "DispatchPrivateKey"), settings.locations)
@@ -124,13 +132,13 @@ def _generate(path: Path) -> None:
     )
     try:
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        _create_whole(path, stored.model_dump_json(indent=2) + "\n")
+        create_whole(path, stored.model_dump_json(indent=2) + "\n")
     except OSError as error:
         problem = f"cannot be written: {error.strerror}"
         raise ConfigError(Fault(problem, location=Location(str(path)))) from None
 
 
-def _create_whole(path: Path, text: str) -> None:
+def create_whole(path: Path, text: str) -> None:
     """With mode 0600, lasting through a power cut. If two processes race, the first one's stays."""
     with tempfile.NamedTemporaryFile("w", dir=path.parent) as draft:
         draft.write(text)

@@ -92,6 +92,7 @@ class Dispatch(Section):
     state_directory: Annotated[Path, AfterValidator(_from_home)] = Field(
         default_factory=_state_directory
     )
+    database: SecretStr = SecretStr("")
     policy: Literal["pack", "arvados"] = "arvados"
     patience: Duration = 0.0
     max_price_per_hour: Number = 0.0

@@ -21,6 +21,12 @@ def check_servable(settings: Settings) -> None:
     checks = (_missing, _wrong_engine, _unreadable_files)
     faults = [settings.locations.fault(*problem) for check in checks for problem in check(settings)]
     faults += _unusable_secrets(settings)
+    try:
+        if settings.database_url and not settings.standalone:
+            problem = "is for the built-in controller, and Arvados keeps this queue"
+            faults.append(settings.locations.fault(("Dispatch", "Database"), problem))
+    except ConfigError as error:
+        faults += error.faults
     if faults:
         raise ConfigError(*faults)
 

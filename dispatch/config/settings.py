@@ -1,6 +1,7 @@
 """The settings in force: the YAML under Clusters.<id>, typed, and what follows from it."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -17,7 +18,7 @@ from dispatch.config.arvados_sections import (
     TypeEntry,
 )
 from dispatch.config.dispatch_section import Dispatch
-from dispatch.config.errors import Fault, Locations
+from dispatch.config.errors import ConfigError, Fault, Locations
 from dispatch.config.fields import Section
 from dispatch.config.secrets import Secret, Secrets
 from dispatch.model.host import Daemon
@@ -64,6 +65,26 @@ class Settings(Section):
     @cached_property
     def reserved_ports(self) -> frozenset[Port]:
         return self.dispatch.reserved_ports.all
+
+    @cached_property
+    def database_url(self) -> str:
+        """Blank for SQLite. Raises ConfigError, which never quotes it: it may hold a password."""
+        key = ("Dispatch", "Database")
+        if not (url := Secret(self.dispatch.database, key, self.locations).value.strip()):
+            return ""
+        import psycopg  # slow to import
+
+        with suppress(psycopg.Error):
+            if url.startswith(("postgresql://", "postgres://")):
+                # libpq would take the rest of a password with an @ or / for the host, and log it.
+                parts = psycopg.conninfo.conninfo_to_dict(url)
+                if "@" not in f"{parts.get('host')}{parts.get('port')}{parts.get('dbname')}":
+                    return url
+        problem = (
+            "expected a URL such as postgresql://USER:PASSWORD@HOST/NAME, with special characters "
+            "percent-encoded, or file:///path of one"
+        )
+        raise ConfigError(self.locations.fault(key, problem))
 
     @cached_property
     def secrets(self) -> Mapping[str, str]:

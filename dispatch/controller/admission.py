@@ -5,6 +5,7 @@ import hashlib
 import json
 from collections.abc import AsyncIterator, Iterator
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError, with_config
 from pydantic_core import from_json, to_json
@@ -16,22 +17,59 @@ from dispatch.controller.spec import OPTIONS, Spec
 MAX_CONTAINERS = 500_000
 MAX_BYTES = 128 * 2**20
 MAX_LINE = 2**20
+MAX_POSTGRES_KEY = 2000  # bytes
 
 _SPEC = TypeAdapter(with_config(ConfigDict(extra="forbid", allow_inf_nan=False))(Spec))
 _FIELDS = ["command", *(option.written for option in OPTIONS)]
 _AS_PAIRS = json.JSONDecoder(object_pairs_hook=tuple, parse_int=str)
 
 
+class Entry(NamedTuple):
+    """One record of a submission."""
+
+    priority: int
+    retries: int
+    name: str
+    batch: str
+    spec: str
+    size: int  # in containers
+    first_index: int | None  # None unless it is an array
+
+
+class Dependent(NamedTuple):
+    """A record that has `after`."""
+
+    line: int
+    position: int  # of its first container, among those of the submission
+    indexes: range | None
+    batch: str
+    after: tuple[str, ...]
+
+
 @dataclass
 class Submission:
-    # Each is a JSON list of [priority, retries, batch, record]: small, and one INSERT.
-    pieces: list[tuple[int, bytes]] = field(default_factory=list)
-    count: int = 0
+    chunks: list[bytes] = field(default_factory=list)  # JSON lists of entries, to save memory
+    dependents: list[Dependent] = field(default_factory=list)
+    count: int = 0  # of containers
     digest: str = ""
 
+    def add(self, line: int, spec: Spec) -> Entry:
+        """Counts its containers. The caller puts the entry in a chunk."""
+        indexes = spec.indexes
+        size, first_index = (1, None) if indexes is None else (len(indexes), indexes.start)
+        if spec.after:
+            after = tuple(dict.fromkeys(spec.after))
+            self.dependents.append(Dependent(line, self.count, indexes, spec.batch, after))
+        self.count += size
+        stored = _SPEC.dump_json(spec, exclude_defaults=True).decode()
+        return Entry(spec.priority, spec.retries, spec.name, spec.batch, stored, size, first_index)
 
-def parse_spec(record: object, settings: Settings) -> Spec:
-    """Raises BadRequest, naming the field of each fault."""
+    def entries(self) -> Iterator[Entry]:
+        return (entry for chunk in self.chunks for entry in from_json(chunk))
+
+
+def parse_spec(record: object, settings: Settings, batch: str | None = None) -> Spec:
+    """Raises BadRequest, naming the field of each fault. `batch` overrides the record's."""
     if not isinstance(record, dict):
         raise BadRequest('expected a record, such as {"command": ["echo", "hello"]}')
     given = {name: value for name, value in record.items() if value is not None}
@@ -39,6 +77,7 @@ def parse_spec(record: object, settings: Settings) -> Spec:
         spec = _SPEC.validate_python(given)
     except ValidationError as error:
         raise BadRequest(*faults_of(error, _FIELDS)) from None
+    spec.batch = spec.batch if batch is None else batch
     if faults := list(_conflicts(spec, settings)):
         raise BadRequest(*faults)
     return spec
@@ -59,6 +98,12 @@ def _conflicts(spec: Spec, settings: Settings) -> Iterator[str]:
     for name in ("vram", "gpu_stack"):
         if getattr(spec, name) and not spec.gpus:
             yield f"{name}: needs gpus of 1 or more"
+    if len(spec.indexes or ()) > MAX_CONTAINERS:
+        yield f"array: expected at most {MAX_CONTAINERS:,} members"
+    if "" in spec.after:
+        yield "after: expected a UUID or a name"
+    if settings.dispatch.database and len(spec.batch.encode()) > MAX_POSTGRES_KEY:
+        yield f"batch: expected at most {MAX_POSTGRES_KEY} bytes"
     if unknown := [name for name in spec.secrets if name not in settings.secrets]:
         yield f"secret: Dispatch.Secrets has no {unknown[0][:100]!r}"
 
@@ -69,25 +114,21 @@ async def read_submission(
     """Checks JSON Lines a chunk at a time, so that the loop serves others in between."""
     submission, faults, digest, number = Submission(), [], hashlib.sha256(to_json(batch)), 0
     async for lines in _split_lines(chunks):
-        rows = []
+        entries = []
         for line in lines:
             number += 1
             digest.update(line + b"\n")
             if not line.strip():
                 continue
             try:
-                spec = parse_spec(_decode(line), settings)
+                spec = parse_spec(_decode(line), settings, batch)
             except BadRequest as error:
                 faults += [f"line {number}: {fault}" for fault in error.args]
             else:
-                spec.batch = spec.batch if batch is None else batch
-                stored = _SPEC.dump_json(spec, exclude_defaults=True).decode()
-                rows.append((spec.priority, spec.retries, spec.batch, stored))
+                entries.append(submission.add(number, spec))
             if len(faults) >= MAX_FAULTS:
                 raise BadRequest(*faults[:MAX_FAULTS])
-        if rows:
-            submission.pieces.append((len(rows), to_json(rows)))
-        submission.count += len(rows)
+        submission.chunks.append(to_json(entries))
         if submission.count > MAX_CONTAINERS:
             raise BadRequest(f"more than {MAX_CONTAINERS:,} containers: submit them in parts")
         await asyncio.sleep(0)
@@ -108,7 +149,7 @@ def _decode(line: bytes) -> object:
 
 
 def _repeated_keys(pairs: tuple[tuple[str, object], ...]) -> Iterator[str]:
-    """A JSON parser would silently keep the last value."""
+    """A JSON parser would silently keep the last value of each."""
     seen = set()
     for key, value in pairs:
         if key in seen:

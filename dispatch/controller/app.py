@@ -7,12 +7,11 @@ from aiohttp import web
 from dispatch.config.credentials import Credentials
 from dispatch.config.settings import Settings
 from dispatch.controller.arvados_api import ArvadosApi
-from dispatch.controller.database import StorageError
 from dispatch.controller.http import MAX_BODY, definitions
 from dispatch.controller.store import Store
 from dispatch.controller.user_api import UserApi
 
-__all__ = ["MAX_BODY", "StorageError", "controller_routes"]
+__all__ = ["MAX_BODY", "controller_routes"]
 
 
 def controller_routes(

@@ -3,12 +3,14 @@
 from functools import partial
 
 from aiohttp import web
+from sqlalchemy import literal
 
 from dispatch.controller import containers, filters, records, rules
 from dispatch.controller.database import Database
 from dispatch.controller.errors import BadRequest
 from dispatch.controller.http import Call, Route, reply
 from dispatch.controller.rules import Lifecycle, Limits
+from dispatch.controller.sql import Int, Query
 
 BASE = "/arvados/v1"
 DEFAULT_LIMIT = 100
@@ -36,14 +38,17 @@ class ArvadosApi:
 
     async def index(self, call: Call) -> web.Response:
         order = call.params.get("order") or "uuid"
-        query = filters.parse_filters(call.json("filters", []), self._identity)._replace(
-            order=filters.parse_order(call.json("order") if order[0] in '["' else order),
-            limit=min(call.count("limit", DEFAULT_LIMIT), records.PAGE),
-            offset=call.count("offset"),
+        search = (
+            records.SEARCH.where(*filters.parse_filters(call.json("filters", []), self._identity))
+            .order_by(*filters.parse_order(call.json("order") if order[0] in '["' else order))
+            .limit(literal(min(call.count("limit", DEFAULT_LIMIT), records.PAGE), Int))
+            .offset(literal(call.count("offset"), Int))
         )
         view = self._view(call)
-        page = await self._database.read(partial(records.page, query=query, view=view))
-        return reply({"items": list(map(view.record, page.items))})
+        items = await self._database.read(
+            lambda sql: view.records(sql, records.page(sql, Query(search)(sql)))
+        )
+        return reply({"items": items})
 
     async def get(self, call: Call) -> web.Response:
         return await self._record(call.uuid, self._view(call))
@@ -66,7 +71,10 @@ class ArvadosApi:
         return reply(fields | {"locked_by_uuid": locked_by, "auth_uuid": None})
 
     async def _record(self, uuid: str, view: records.View) -> web.Response:
-        return reply(await self._database.read(partial(records.one, uuid=uuid, view=view)))
+        [record] = await self._database.read(
+            lambda sql: view.records(sql, [records.one(sql, uuid)])
+        )
+        return reply(record)
 
     def _view(self, call: Call) -> records.View:
         return records.View.selecting(call.json("select"), self._identity, root=call.root)

@@ -1,47 +1,44 @@
-"""SQLite off the event loop: one thread writes and one reads.
+"""The database, off the event loop: one thread writes and one reads.
 
-Writes that arrive while a commit is under way share the next one, and so its fsync.
-
-Python's sqlite3 gives up the interpreter lock for each row, and may wait 5 ms to get it back from
-a busy loop. So the modules here pass many rows at once as one JSON value.
+Writes that arrive while a commit is under way share the next commit, and so its fsync.
 """
 
 import asyncio
-import sqlite3
+from collections import Counter
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, asynccontextmanager, closing
+from contextlib import ExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass, field
-from importlib.resources import files
-from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
+from sqlalchemy import Connection, select
+
+from dispatch.controller.engines import Engine
+from dispatch.controller.errors import Damaged, Disconnected, StorageError, Unavailable
 from dispatch.controller.notifier import ANY_CHANGE
-from dispatch.controller.upgrade import upgrade
+from dispatch.controller.schema import batch_counts, counters
+from dispatch.controller.sql import DRIVER_ERRORS, Statement, Upsert, driver
 from dispatch.model.clock import Clock
 from dispatch.model.turns import in_turns
 
-VERSION = 2
 MAX_GROUP = 200  # writes in one commit
-WOKEN_AT_ONCE = 25  # writers, who all take their next step in one turn of the loop
+MAX_WOKEN = 25  # callers that resume in one iteration of the event loop
+HEARTBEAT = 1.0
 T = TypeVar("T")
 
-
-class StorageError(Exception):
-    """The database cannot be used, for now or at all. Nothing that was acknowledged is lost."""
-
-
-class Closed(StorageError):
-    pass
+_SAVE_COUNTERS = Statement(counters.update())
+_ADD_COUNTS = Upsert(batch_counts, ["batch", "state", "failed", "count"], add=True)
 
 
 @dataclass
 class Transaction:
-    sql: sqlite3.Connection
+    sql: Connection
     now: str  # the date, for showing
     uptime: float  # for durations
     revision: int
     touched: set[str] = field(default_factory=set)  # topics for the change notifier
+    # What to add to batch_counts at the commit, by batch, state and whether they failed.
+    counts: Counter[tuple[str, str, bool]] = field(default_factory=Counter)
 
     def take_revisions(self, count: int = 1) -> int:
         """The first of `count` numbers that no other change has."""
@@ -50,39 +47,52 @@ class Transaction:
         return self.revision - count + 1
 
 
-def rows(*columns: str) -> str:
-    """SQL that makes the table `given` of parameter 1, a JSON list of lists."""
-    values = ", ".join(f"json_extract(value, '$[{n}]') AS {c}" for n, c in enumerate(columns))
-    return f"WITH given AS (SELECT {values} FROM json_each(?1))"
-
-
 Write = Callable[[Transaction], Any]
 OnCommit = Callable[[set[str]], None]  # gets the topics that have changed
 
 
 class Database:
     def __init__(
-        self, path: Path, writer: sqlite3.Connection, clock: Clock, on_commit: OnCommit
+        self,
+        engine: Engine,
+        cluster_id: str,
+        clock: Clock,
+        opened_at: float,
+        on_commit: OnCommit,
+        read_only: bool,
     ) -> None:
-        self._path = path
+        """Blocks while it connects and upgrades."""
+        self._engine = engine
         self._clock = clock
         self._on_commit = on_commit
-        self._writer = writer
-        self._reader = _open_for_reading(path)
+        with engine.errors("open"), ExitStack() as on_failure:
+            self._writer = on_failure.enter_context(
+                engine.connect(write=False) if read_only else engine.open_for_writing(cluster_id)
+            )
+            self._reader = on_failure.enter_context(engine.connect(write=False))
+            with self._reader.begin():
+                engine.check_version(self._reader)
+                stored = self._reader.execute(select(counters)).one()
+            on_failure.pop_all()
+        self.cluster_id: str = stored.cluster_id
+        self.revision: int = stored.revision
+        self._uptime_at_open: float = stored.uptime
+        self._opened_at = opened_at
         self._writing = ThreadPoolExecutor(1, "database-writer")
         self._reading = ThreadPoolExecutor(1, "database-reader")
         self._pending: list[tuple[Write, asyncio.Future[Any]]] = []
         self._committer: asyncio.Task[None] | None = None
         self._closed = False
-        self.cluster_id, self.revision, uptime = writer.execute(
-            "SELECT cluster_id, revision, uptime FROM counters"
-        ).fetchone()
-        self._epoch = clock.now() - uptime
+        self._write_failed = False
+        self._fatal: StorageError | None = None
 
-    async def read(self, query: Callable[[sqlite3.Connection], T]) -> T:
+    async def read(self, query: Callable[[Connection], T]) -> T:
         """Runs `query` on one snapshot, which has every write that was acknowledged."""
         self._check_open()
-        return await asyncio.get_running_loop().run_in_executor(self._reading, self._read, query)
+        try:
+            return await asyncio.wrap_future(self._reading.submit(self._read, query))
+        except DRIVER_ERRORS as error:
+            raise self._failure("read", error) from error
 
     async def write(self, change: Callable[[Transaction], T]) -> T:
         """Returns once `change` is on disk. If it raises, nothing of it is kept."""
@@ -92,6 +102,21 @@ class Database:
         if not self._committer or self._committer.done():
             self._committer = asyncio.create_task(self._commit_pending(), name="database-commit")
         return await outcome
+
+    async def check_health(self) -> None:
+        """Raises StorageError if it was found to be damaged, or if writes still fail."""
+        if self._fatal:
+            raise StorageError(str(self._fatal))
+        if self._write_failed:
+            await self.write(lambda tx: None)
+
+    async def keep_alive(self) -> NoReturn:
+        """Keeps PostgreSQL from ending the session, and raises Disconnected once it has ended."""
+        while not isinstance(self._fatal, Disconnected):
+            await asyncio.sleep(HEARTBEAT)
+            with suppress(StorageError):
+                await self.write(lambda tx: None)
+        raise self._fatal
 
     async def close(self) -> None:
         self._closed = True
@@ -103,126 +128,92 @@ class Database:
 
     def _check_open(self) -> None:
         if self._closed:
-            raise Closed("the service is shutting down")
+            raise Unavailable("the service is shutting down")
 
-    def _read(self, query: Callable[[sqlite3.Connection], T]) -> T:
-        try:
-            with self._reader:
-                self._reader.execute("BEGIN")
-                return query(self._reader)
-        except sqlite3.Error as error:
-            raise StorageError(f"cannot read {self._path}: {error}") from error
+    def _read(self, query: Callable[[Connection], T]) -> T:
+        with self._reader.begin():
+            return query(self._reader)
 
     async def _commit_pending(self) -> None:
         while self._pending:
             group, self._pending = self._pending[:MAX_GROUP], self._pending[MAX_GROUP:]
-            transaction = self._begin()
-            try:
-                results = await asyncio.wrap_future(
-                    self._writing.submit(_commit, transaction, [change for change, _ in group])
-                )
-            except Exception as error:
-                results = [error] * len(group)
-            else:
-                self.revision = transaction.revision
-                self._on_commit(transaction.touched)
-            async for piece in in_turns(zip(group, results, strict=True), WOKEN_AT_ONCE):
-                for (_, outcome), result in piece:
-                    self._settle(outcome, result)
+            results = await self._commit_group([change for change, _ in group])
+            async for chunk in in_turns(zip(group, results, strict=True), MAX_WOKEN):
+                for (_, outcome), result in chunk:
+                    self._resolve(outcome, result)
 
-    def _settle(self, outcome: asyncio.Future[Any], result: Any) -> None:
+    async def _commit_group(self, changes: list[Write]) -> list[Any]:
+        # SQLAlchemy would connect again. But a standby may have held the lock in between.
+        if isinstance(self._fatal, Disconnected):
+            return [Unavailable(str(self._fatal))] * len(changes)
+        transaction = Transaction(
+            self._writer,
+            now=f"{self._clock.wall():%Y-%m-%dT%H:%M:%S.%fZ}",
+            uptime=self._uptime_at_open + self._clock.now() - self._opened_at,
+            revision=self.revision,
+        )
+        try:
+            results = await asyncio.wrap_future(self._writing.submit(_commit, transaction, changes))
+        except Exception as error:
+            if self._writer.invalidated:
+                self._fatal = Disconnected(str(self._engine.failure("write to", error)))
+            self._write_failed = True
+            return [error] * len(changes)
+        self._write_failed = False
+        self.revision = transaction.revision
+        self._on_commit(transaction.touched)
+        return results
+
+    def _resolve(self, outcome: asyncio.Future[Any], result: Any) -> None:
+        if isinstance(result, DRIVER_ERRORS):
+            result, self._write_failed = self._failure("write to", result), True
         if outcome.cancelled():
             return
-        if isinstance(result, sqlite3.Error):
-            outcome.set_exception(StorageError(f"cannot write to {self._path}: {result}"))
-        elif isinstance(result, Exception):
+        if isinstance(result, Exception):
             outcome.set_exception(result)
         else:
             outcome.set_result(result)
 
-    def _begin(self) -> Transaction:
-        return Transaction(
-            self._writer,
-            now=f"{self._clock.wall():%Y-%m-%dT%H:%M:%S.%fZ}",
-            uptime=self._clock.now() - self._epoch,
-            revision=self.revision,
-        )
+    def _failure(self, action: str, error: Exception) -> StorageError:
+        failure = self._engine.failure(action, error)
+        if isinstance(failure, Damaged):
+            self._fatal = failure
+        return failure
 
 
 @asynccontextmanager
 async def open_database(
-    path: Path, cluster_id: str, clock: Clock, on_commit: OnCommit, *, read_only: bool = False
+    engine: Engine, cluster_id: str, clock: Clock, on_commit: OnCommit, *, read_only: bool = False
 ) -> AsyncIterator[Database]:
-    try:
-        if read_only:
-            writer = _open_for_reading(path)
-        else:
-            writer = await asyncio.to_thread(_open_for_writing, path, cluster_id)
-        database = Database(path, writer, clock, on_commit)
-    except (OSError, sqlite3.Error) as error:
-        raise StorageError(f"cannot open {path}: {error}") from error
+    database = await asyncio.to_thread(
+        Database, engine, cluster_id, clock, clock.now(), on_commit, read_only
+    )
     try:
         yield database
     finally:
         await database.close()
 
 
-def _commit(transaction: Transaction, changes: list[Write]) -> list[Any]:
-    with transaction.sql as sql:
-        sql.execute("BEGIN IMMEDIATE")
-        results = [_attempt(transaction, change) for change in changes]
-        sql.execute(
-            "UPDATE counters SET revision = ?, uptime = ?",
-            (transaction.revision, transaction.uptime),
-        )
+def _commit(tx: Transaction, changes: list[Write]) -> list[Any]:
+    with tx.sql.begin():
+        results = [_attempt(tx, change) for change in changes]
+        counts = [(*key[:2], int(key[2]), count) for key, count in tx.counts.items() if count]
+        _ADD_COUNTS(tx.sql, counts)
+        _SAVE_COUNTERS(tx.sql, revision=tx.revision, uptime=tx.uptime)
     return results
 
 
-def _attempt(transaction: Transaction, change: Write) -> Any:
+def _attempt(tx: Transaction, change: Write) -> Any:
     """What `change` returns, or else what it raises: one refusal must not fail its whole group."""
-    transaction.sql.execute("SAVEPOINT change")
+    counts, execute = tx.counts.copy(), driver(tx.sql).execute
+    execute("SAVEPOINT change")
     try:
-        result = change(transaction)
+        result = change(tx)
     except Exception as error:
-        if not transaction.sql.in_transaction:  # SQLite has undone it all, as a full disk may
-            raise
-        transaction.sql.execute("ROLLBACK TO change")
-        result = error
-    transaction.sql.execute("RELEASE change")
+        try:
+            execute("ROLLBACK TO SAVEPOINT change")
+        except Exception:  # the whole transaction has been undone, as happens on a full disk
+            raise error from None
+        result, tx.counts = error, counts
+    execute("RELEASE SAVEPOINT change")
     return result
-
-
-def _open_for_reading(path: Path) -> sqlite3.Connection:
-    uri = f"{path.as_uri()}?mode=ro"
-    sql = sqlite3.connect(uri, isolation_level=None, check_same_thread=False, uri=True)
-    sql.row_factory = sqlite3.Row
-    return sql
-
-
-def _open_for_writing(path: Path, cluster_id: str) -> sqlite3.Connection:
-    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    if not path.exists():
-        path.touch(0o600)  # SQLite gives its other files the same mode
-    with ExitStack() as on_failure:
-        sql = sqlite3.connect(path, isolation_level=None, check_same_thread=False)
-        on_failure.enter_context(closing(sql))
-        (version,) = sql.execute("PRAGMA user_version").fetchone()
-        if version > VERSION:
-            raise StorageError(
-                f"{path} has format version {version}, and this release knows only {VERSION}: "
-                "run the newer release that wrote it"
-            )
-        sql.row_factory = sqlite3.Row
-        sql.executescript(
-            "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA foreign_keys = ON;"
-            f"PRAGMA journal_size_limit = {2**25}; PRAGMA temp_store = MEMORY"
-        )
-        if version == 0:
-            with sql:
-                schema = files(__package__).joinpath("schema.sql").read_text("utf-8")
-                sql.executescript(f"BEGIN; {schema}; PRAGMA user_version = 1")
-                sql.execute("INSERT INTO counters (cluster_id) VALUES (?)", (cluster_id,))
-        if version < 2:
-            upgrade(sql)
-        on_failure.pop_all()
-    return sql

@@ -11,12 +11,32 @@ MAX_FAULTS = 20
 
 
 class BadRequest(Exception):
-    """Each argument is one fault, in words."""
+    """Each argument is one fault, as a message for the user."""
 
 
 class NotFound(Exception):
     def __init__(self, uuid: str) -> None:
         super().__init__(f"there is no container {uuid[:100]!r}")
+
+
+class StorageError(Exception):
+    """The database cannot be used, for now or at all. Nothing that was acknowledged is lost."""
+
+
+class Damaged(StorageError):
+    pass
+
+
+class Unavailable(StorageError):
+    """It is worth trying again. A write may have been applied."""
+
+
+class InUse(Unavailable):
+    """Another service holds PostgreSQL's lock."""
+
+
+class Disconnected(Unavailable):
+    """The connection that held PostgreSQL's lock has ended, so a standby may take over."""
 
 
 def faults_of(error: ValidationError, fields: Iterable[str] = ()) -> list[str]:

@@ -11,8 +11,7 @@ from pydantic import ValidationError
 from pydantic_core import from_json, to_json
 
 from dispatch.config.credentials import Credentials
-from dispatch.controller.database import Closed, StorageError
-from dispatch.controller.errors import BadRequest, NotFound, faults_of
+from dispatch.controller.errors import BadRequest, NotFound, StorageError, Unavailable, faults_of
 from dispatch.model.controller import ControllerRefused
 
 log = structlog.get_logger()
@@ -111,7 +110,7 @@ async def _answer(route: Route, request: web.Request, root: bool) -> web.StreamR
         return _refusal(404, str(error))
     except ControllerRefused as error:
         return _refusal(422, str(error))
-    except Closed as error:
+    except Unavailable as error:
         return _refusal(503, str(error))
     except StorageError as error:
         log.error("the controller's database failed", error=str(error))

@@ -1,18 +1,50 @@
-"""Forgetting old results. Age is counted in uptime, so a wrong date cannot wipe fresh ones."""
+"""Deleting old results. Age is counted in uptime, so a wrong date cannot wipe fresh ones."""
 
 import asyncio
+from collections.abc import Sequence
 from functools import partial
+from itertools import accumulate
 
 import structlog
+from sqlalchemy import bindparam, exists, func, select
 
-from dispatch.controller import costs
-from dispatch.controller.database import Database, StorageError, Transaction
+from dispatch.controller import costs, schema
+from dispatch.controller.containers import load_by_id
+from dispatch.controller.database import Database, Transaction
+from dispatch.controller.errors import StorageError
+from dispatch.controller.schema import arrays, attempts, batch_counts, containers, output
+from dispatch.controller.sql import Query, Row, among
 
 log = structlog.get_logger()
 
-AT_ONCE = 200  # containers to a transaction, so that other writes get their turn
-# A resent submission must still find its key, and a live instance's next usage its last.
-MIN_MEMORY = 24 * 3600
+# One transaction's work. Other writes wait for it, and it needs that much free space on disk.
+STEP_CONTAINERS = 200
+STEP_BYTES = 4 * 2**20
+# A resent submission must still find its key, and a live instance its last usage.
+MIN_RETENTION = 24 * 3600
+
+_c, _a = containers.c, attempts.c
+_EXPIRED = Query(
+    select(_c.id, func.length(_c.spec))
+    .where(_c.finished_uptime < bindparam("before"))
+    .order_by(_c.finished_uptime)
+    .limit(STEP_CONTAINERS)
+)
+_WITH_OUTPUT = Query(
+    select(_a.container, _a.number, _a.output_size).where(
+        among(_a.container, "ids"), _a.output_size > 0
+    )
+)
+_DELETE_OUTPUT = output.delete().where(
+    output.c.container == bindparam("key"), output.c.attempt == bindparam("number_")
+)
+_CLEAR_OUTPUT_SIZE = (
+    attempts.update()
+    .where(_a.container == bindparam("key"), _a.number == bindparam("number_"))
+    .values(output_size=0)
+)
+_IS_MEMBER = _c.id.between(arrays.c.id, arrays.c.id + arrays.c.size - 1)
+_DELETE_EMPTY_ARRAYS = arrays.delete().where(among(arrays.c.id, "ids"), ~exists().where(_IS_MEMBER))
 
 
 async def prune_forever(database: Database, retention: float) -> None:
@@ -27,21 +59,37 @@ async def prune_forever(database: Database, retention: float) -> None:
 
 
 async def prune(database: Database, retention: float) -> None:
-    while await database.write(partial(_prune_containers, retention=retention)) == AT_ONCE:
+    while await database.write(partial(_prune_step, retention=retention)):
         pass
-    await database.write(partial(_prune_the_rest, retention=max(retention, MIN_MEMORY)))
+    await database.write(partial(_prune_the_rest, retention=max(retention, MIN_RETENTION)))
 
 
-def _prune_containers(tx: Transaction, retention: float) -> int:
-    return tx.sql.execute(
-        """
-        DELETE FROM containers
-        WHERE id IN (SELECT id FROM containers WHERE finished_uptime < ? LIMIT ?)
-        """,
-        (tx.uptime - retention, AT_ONCE),
-    ).rowcount
+def _prune_step(tx: Transaction, retention: float) -> bool:
+    """Returns whether it deleted anything."""
+    ids = [key for key, _ in _within_step(_EXPIRED(tx.sql, before=tx.uptime - retention))]
+    if not ids:
+        return False
+    with_output = _WITH_OUTPUT(tx.sql, ids=ids)
+    if len(first := _within_step(with_output)) < len(with_output):
+        keys = [{"key": key, "number_": number} for key, number, _ in first]
+        tx.sql.execute(_DELETE_OUTPUT, keys)
+        tx.sql.execute(_CLEAR_OUTPUT_SIZE, keys)
+        return True
+    expired = list(load_by_id(tx.sql, ids))
+    tx.counts.subtract((it.batch, it.lifecycle.state, it.lifecycle.failed) for it in expired)
+    tx.sql.execute(containers.delete().where(among(_c.id, ids)))
+    tx.sql.execute(_DELETE_EMPTY_ARRAYS, {"ids": list({it.array_id for it in expired} - {None})})
+    return True
+
+
+def _within_step(rows: Sequence[Row]) -> list[Row]:
+    """The first rows, up to the one whose last column brings the sum to STEP_BYTES."""
+    sizes_before = accumulate((row[-1] for row in rows), initial=0)
+    return [row for row, size in zip(rows, sizes_before, strict=False) if size < STEP_BYTES]
 
 
 def _prune_the_rest(tx: Transaction, retention: float) -> None:
-    tx.sql.execute("DELETE FROM submissions WHERE uptime < ?", (tx.uptime - retention,))
-    costs.fold(tx, tx.uptime - retention)
+    before = tx.uptime - retention
+    tx.sql.execute(schema.submissions.delete().where(schema.submissions.c.uptime < before))
+    tx.sql.execute(batch_counts.delete().where(batch_counts.c["count"] == 0))
+    costs.fold(tx, before)

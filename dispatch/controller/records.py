@@ -1,157 +1,179 @@
-"""Reading containers as the API shows them. SQLite builds the JSON, off the event loop."""
+"""Reading containers: a page at a time, and as the API shows them."""
 
 import json
-import re
-import sqlite3
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from datetime import datetime
+from functools import lru_cache
 from itertools import accumulate
 from typing import Any, NamedTuple
 
+import sqlalchemy as sa
+from sqlalchemy import Connection, bindparam, case, func, select
+
 from dispatch.controller.costs import DOLLAR, scaled
 from dispatch.controller.errors import BadRequest, NotFound
-from dispatch.controller.filters import COLUMNS, FAILED, HELD, Query
+from dispatch.controller.schema import arrays, attempts, batch_counts, containers, instances
 from dispatch.controller.spec import Spec
-from dispatch.model.container import State
+from dispatch.controller.sql import Query, Statement, Text, among, encode, json_table
+from dispatch.model.container import Container, State, Status
 
 PAGE = 1000
-PAGE_BYTES = 4 * 2**20  # of what was submitted; a page has at least one record
+PAGE_BYTES = 4 * 2**20  # of specs; a page has at least one record
+
+Record = dict[str, Any]
 
 
-_ATTEMPTS = "attempts LEFT JOIN instances ON instance = instances.id WHERE container = c.id"
-_COST = f"{scaled('charge')} / {DOLLAR}.0"
+class Row(NamedTuple):
+    id: int
+    uuid: str
+    state: str
+    priority: int
+    lock_count: int
+    revision: int
+    exit_code: int | None
+    unmet_dependencies: int
+    batch: str
+    created_at: str
+    modified_at: str
+    started_at: str | None
+    finished_at: str | None
+    submitted_uptime: float
+    error: str
+    ending: str | None
+    array_index: int | None
+    spec: str
 
-# Each field of a record that is not from its spec, and the SQL for it.
-_SQL = {
-    **{name: f"c.{name}" for name in (*COLUMNS, "submitted_uptime")},
-    "locked_by_uuid": f"iif({HELD}, :identity, NULL)",
-    "runtime_status": "json(iif(error = '', '{}', json_object('error', error)))",
-    "ending": "json(c.ending)",
-    "cost": f"(SELECT total({_COST}) FROM {_ATTEMPTS})",
-    "attempts": f"""json((
-        SELECT json_group_array(json_object(
-            'number', number, 'instance', instance, 'instance_type', type,
-            'started_at', attempts.started_at, 'finished_at', attempts.finished_at,
-            'seconds', attempts.seconds, 'price', price, 'cost', {_COST},
-            'image_digest', image_digest, 'output_size', output_size,
-            'ending', json(attempts.ending)))
-        FROM {_ATTEMPTS}))""",
+    def status(self, lock_holder: str) -> Status:
+        return status(self[1:6], lock_holder)
+
+    def container(self) -> Container:
+        return load_spec(self.spec).container(self.uuid, datetime.fromisoformat(self.created_at))
+
+
+def status(columns: Sequence[Any], lock_holder: str) -> Status:
+    """From the values of STATUS."""
+    uuid, state, priority, lock_count, revision = columns
+    state = State(state)
+    return Status(uuid, state, priority, lock_holder if state.held else None, lock_count, revision)
+
+
+def load_spec(stored: str) -> Spec:
+    """The result is shared, and must not be changed."""
+    return _cached_spec(stored) if len(stored) < 2**14 else Spec.load(stored)
+
+
+_cached_spec = lru_cache(maxsize=256)(Spec.load)
+
+_c = containers.c
+_WITH_ARRAYS = containers.outerjoin(arrays, arrays.c.id == _c.array_id)
+_SPEC = func.coalesce(arrays.c.spec, _c.spec)
+_INDEX = case((_c.array_id.is_not(None), arrays.c.first_index + _c.id - _c.array_id))
+
+STATUS = select(*_c["uuid", "state", "priority", "lock_count", "revision"])
+# Narrow and order this, and pass what it finds to `page`.
+SEARCH = select(_c.id, func.length(_SPEC)).select_from(_WITH_ARRAYS)
+
+_ROWS = select(*_c[*Row._fields[:-2]], _INDEX, _SPEC).select_from(_WITH_ARRAYS)
+_ONE = Statement(_ROWS.where(_c.uuid == bindparam("uuid")))
+_BY_ID = Query(_ROWS.where(among(_c.id, "ids")))
+
+_a = attempts.c
+_ATTEMPT: dict[str, sa.ColumnElement[Any]] = {
+    "number": _a.number,
+    "instance": _a.instance,
+    "instance_type": instances.c.type,
+    **{name: _a[name] for name in ("started_at", "finished_at", "seconds", "price")},
+    "cost": scaled(_a.charge),
+    **{name: _a[name] for name in ("image_digest", "output_size", "ending")},
 }
-FIELDS = list(_SQL | Spec().record())
-_FOR_PLACING = "uuid", "state", "priority", "locked_by_uuid", "lock_count", "revision", "created_at"
+_ATTEMPTS = Query(
+    select(_a.container, *_ATTEMPT.values())
+    .outerjoin_from(attempts, instances, _a.instance == instances.c.id)
+    .where(among(_a.container, "ids"))
+    .order_by(_a.container, _a.number)
+)
+
+FIELDS = [
+    *(name for name in Row._fields if name not in ("id", "error", "spec", "batch")),
+    *("locked_by_uuid", "runtime_status", "cost", "attempts"),
+    *Spec().record(),
+]
+
+
+def page(sql: Connection, found: Sequence[Sequence[int]]) -> list[Row]:
+    """The first of what SEARCH found, in its order."""
+    sizes_before = accumulate((size for _, size in found), initial=0)
+    ids = [key for (key, _), size in zip(found, sizes_before, strict=False) if size < PAGE_BYTES]
+    rows = {row[0]: Row._make(row) for row in _BY_ID(sql, ids=ids)} if ids else {}
+    return [rows[key] for key in ids]
+
+
+def one(sql: Connection, uuid: str) -> Row:
+    if rows := _ONE(sql, uuid=uuid):
+        return Row._make(rows[0])
+    raise NotFound(uuid)
 
 
 @dataclass(frozen=True, slots=True)
 class View:
-    """Who reads, and which fields."""
+    """Which fields of a record to show."""
 
-    identity: str
-    fields: Sequence[str] = _FOR_PLACING
+    lock_holder: str
+    fields: Sequence[str]
 
     @classmethod
-    def selecting(cls, select: Any, identity: str, *, root: bool) -> "View":
+    def selecting(cls, select: Any, lock_holder: str, *, root: bool) -> "View":
         visible = [name for name in FIELDS if root or name != "environment"]
         if select is None:
-            return cls(identity, visible)
+            return cls(lock_holder, visible)
         if not isinstance(select, list) or not all(name in visible for name in select):
             raise BadRequest(f"select: expected a list of some of {', '.join(visible)}")
-        return cls(identity, [name for name in visible if name in select or name == "uuid"])
+        return cls(lock_holder, [name for name in visible if name in select or name == "uuid"])
 
-    def record(self, item: dict[str, Any]) -> dict[str, Any]:
-        fields = item | Spec.load(item["spec"]).record()
-        return {name: fields[name] for name in self.fields}
+    def records(self, sql: Connection, rows: Sequence[Row]) -> list[Record]:
+        by_container: defaultdict[int, list[Record]] = defaultdict(list)
+        if "attempts" in self.fields or "cost" in self.fields:
+            for key, *values in _ATTEMPTS(sql, ids=[row.id for row in rows]):
+                by_container[key].append(dict(zip(_ATTEMPT, values, strict=True)))
+        specs = {spec: load_spec(spec).record() for spec in {row.spec for row in rows}}
+        return [self._record(row, specs[row.spec], by_container[row.id]) for row in rows]
 
-
-class Page(NamedTuple):
-    items: list[dict[str, Any]]  # each with its spec, as stored
-    last_revision: int | None  # None if it is empty
-
-
-def page(sql: sqlite3.Connection, query: Query, view: View) -> Page:
-    (found,) = sql.execute(
-        f"""
-        SELECT json_group_array(json_array(id, revision, length(spec))) FROM (
-            SELECT id, revision, spec FROM containers
-            WHERE {query.where} ORDER BY {query.order} LIMIT ? OFFSET ?)
-        """,
-        (*query.values, query.limit, query.offset),
-    ).fetchone()
-    rows = json.loads(found)
-    sizes_before = accumulate((size for _, _, size in rows), initial=0)
-    rows = [row for row, size in zip(rows, sizes_before, strict=False) if size < PAGE_BYTES]
-    record = ", ".join(f"'{name}', {_SQL[name]}" for name in view.fields if name in _SQL)
-    (items,) = sql.execute(
-        f"""
-        SELECT json_group_array(json_object({record}, 'spec', spec))
-        FROM json_each(:ids) AS wanted CROSS JOIN containers AS c ON c.id = wanted.value
-        """,
-        {"ids": json.dumps([row[0] for row in rows]), "identity": view.identity},
-    ).fetchone()
-    return Page(json.loads(items), rows[-1][1] if rows else None)
+    def _record(self, row: Row, spec: Record, attempts: list[Record]) -> Record:
+        record = spec | row._asdict()
+        record |= {
+            "locked_by_uuid": self.lock_holder if State(row.state).held else None,
+            "runtime_status": {"error": row.error} if row.error else {},
+            "ending": row.ending and json.loads(row.ending),
+            "cost": sum(attempt["cost"] for attempt in attempts) / DOLLAR,
+            "attempts": [
+                it
+                | {"cost": it["cost"] / DOLLAR, "ending": it["ending"] and json.loads(it["ending"])}
+                for it in attempts
+            ],
+        }
+        return {name: record[name] for name in self.fields}
 
 
-def one(sql: sqlite3.Connection, uuid: str, view: View) -> dict[str, Any]:
-    found = page(sql, Query("uuid = ?", (uuid,)), view)
-    if found.last_revision is None:
-        raise NotFound(uuid)
-    return view.record(found.items[0])
+def check_known(sql: Connection, uuids: Sequence[str]) -> None:
+    [uuid] = json_table(sa.literal(encode([uuid] for uuid in uuids)), Text)
+    unknown = sql.scalar(select(uuid).where(~sa.exists().where(_c.uuid == uuid)).limit(1))
+    if unknown is not None:
+        raise NotFound(unknown)
 
 
-class Cursor(NamedTuple):
-    """A place in the order of changes."""
-
-    after: int
-    began: int | None = None  # until it has caught up: what was final by this revision is no news
-
-    @classmethod
-    def parse(cls, text: str, revision: int) -> "Cursor":
-        if not text:
-            return cls(0, revision)
-        if not re.fullmatch(r"[0-9]{1,18}(-[0-9]{1,18})?", text):
-            raise BadRequest("cursor: expected one from an earlier reply")
-        return cls(*map(int, text.split("-")))
-
-    def __str__(self) -> str:
-        return f"{self.after}" if self.began is None else f"{self.after}-{self.began}"
+_COUNTS = select(batch_counts).where(batch_counts.c["count"] > 0).order_by(batch_counts.c.batch)
+_ALL_COUNTS = Query(_COUNTS)
+_BATCH_COUNTS = Query(_COUNTS.where(batch_counts.c.batch == bindparam("batch")))
 
 
-def changes(sql: sqlite3.Connection, cursor: Cursor, view: View) -> tuple[Page, Cursor]:
-    began = cursor.began or 0
-    where = "revision > ? AND (+revision > ? OR +state NOT IN ('Complete', 'Cancelled'))"
-    found = page(sql, Query(where, (cursor.after, began), "revision", PAGE), view)
-    if found.last_revision is None:
-        return found, Cursor(max(cursor.after, began))
-    return found, cursor._replace(after=found.last_revision)
-
-
-def uuids(sql: sqlite3.Connection, query: Query) -> list[str]:
-    (found,) = sql.execute(
-        f"""
-        SELECT json_group_array(uuid) FROM (
-            SELECT uuid FROM containers WHERE {query.where} ORDER BY {query.order} LIMIT ?)
-        """,
-        (*query.values, query.limit),
-    ).fetchone()
-    return list(json.loads(found))
-
-
-def check_known(sql: sqlite3.Connection, names: Sequence[str]) -> None:
-    unknown = sql.execute(
-        "SELECT value FROM json_each(?) WHERE value NOT IN (SELECT uuid FROM containers) LIMIT 1",
-        (json.dumps(names),),
-    ).fetchone()
-    if unknown:
-        raise NotFound(unknown[0])
-
-
-def batches(sql: sqlite3.Connection, only: str | None) -> list[dict[str, Any]]:
-    counts = ", ".join(f"sum(state = '{state}') AS {state.lower()}" for state in State)
-    where, values = ("TRUE", ()) if only is None else ("batch = ?", (only,))
-    rows = sql.execute(
-        f"""
-        SELECT batch, count(*) AS total, {counts}, sum({FAILED}) AS failed
-        FROM containers WHERE {where} GROUP BY batch
-        """,
-        values,
-    )
-    return [dict(row) for row in rows]
+def batches(sql: Connection, only: str | None) -> list[Record]:
+    zeros = dict.fromkeys(["total", *(state.lower() for state in State), "failed"], 0)
+    totals: defaultdict[str, dict[str, int]] = defaultdict(zeros.copy)
+    rows = _ALL_COUNTS(sql) if only is None else _BATCH_COUNTS(sql, batch=only)
+    for batch, state, failed, count in rows:
+        totals[batch]["total"] += count
+        totals[batch][state.lower()] += count
+        totals[batch]["failed"] += failed * count
+    return [{"batch": batch, **counts} for batch, counts in totals.items()]

@@ -30,6 +30,8 @@ class Lifecycle(NamedTuple):
     failed_starts: int = 0
     error: str = ""  # runtime_status.error
     ending: Ending | None = None  # the latest: it stays while the container waits to run again
+    unmet_dependencies: int = 0  # those that have not succeeded yet
+    failed_dependencies: int = 0  # those of them that have failed
 
     @property
     def priority(self) -> int:
@@ -38,6 +40,10 @@ class Lifecycle(NamedTuple):
     @property
     def exit_code(self) -> int | None:
         return self.ending.exit_code if self.ending and self.state is State.COMPLETE else None
+
+    @property
+    def succeeded(self) -> bool:
+        return self.exit_code == 0
 
     @property
     def failed(self) -> bool:
@@ -52,6 +58,8 @@ def lock(lifecycle: Lifecycle) -> Lifecycle:
         raise ControllerRefused(
             f"cannot lock a container that is {lifecycle.state} with priority {lifecycle.priority}"
         )
+    if lifecycle.unmet_dependencies:
+        raise ControllerRefused("cannot lock a container that waits for another")
     return lifecycle._replace(state=State.LOCKED, lock_count=lifecycle.lock_count + 1, ending=None)
 
 
@@ -93,11 +101,33 @@ def cancel(lifecycle: Lifecycle) -> Lifecycle:
 
 
 def retry(lifecycle: Lifecycle) -> Lifecycle:
-    if not lifecycle.failed:
+    """One whose dependency has failed is queued only when that dependency is retried."""
+    if not lifecycle.failed or (lifecycle.failed_dependencies and _dependency_failed(lifecycle)):
         return lifecycle
-    return Lifecycle(
+    fresh = Lifecycle(
         lifecycle.submitted_priority, lifecycle.retries, lock_count=lifecycle.lock_count
     )
+    return update_dependencies(
+        fresh, lifecycle.unmet_dependencies, lifecycle.failed_dependencies, "a dependency"
+    )
+
+
+def update_dependencies(lifecycle: Lifecycle, unmet: int, failed: int, name: str) -> Lifecycle:
+    """Adds to the two counts. `name` is that of a dependency that has failed, if any has."""
+    lifecycle = lifecycle._replace(
+        unmet_dependencies=lifecycle.unmet_dependencies + unmet,
+        failed_dependencies=lifecycle.failed_dependencies + failed,
+    )
+    if lifecycle.failed_dependencies and lifecycle.state is State.QUEUED:
+        ending = Ending(Cause.DEPENDENCY_FAILED, detail=f"{name} did not succeed")
+        return lifecycle._replace(state=State.CANCELLED, ending=ending)
+    if not lifecycle.failed_dependencies and _dependency_failed(lifecycle):
+        return retry(lifecycle)
+    return lifecycle
+
+
+def _dependency_failed(lifecycle: Lifecycle) -> bool:
+    return lifecycle.ending is not None and lifecycle.ending.cause is Cause.DEPENDENCY_FAILED
 
 
 def report(lifecycle: Lifecycle, progress: Progress, limits: Limits) -> Lifecycle:

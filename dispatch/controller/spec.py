@@ -101,6 +101,13 @@ def _port(value: Any) -> str:
     return f"{int(match[1])}/{match[2] or 'tcp'}"
 
 
+def _indexes(value: Any) -> str:
+    match = re.fullmatch(r"([0-9]{1,9}) *- *([0-9]{1,9})", str(value).strip())
+    if not match or int(match[1]) > int(match[2]):
+        raise ValueError("expected FIRST-LAST, such as 0-99")
+    return f"{int(match[1])}-{int(match[2])}"
+
+
 def _matching(pattern: str, fault: str) -> Parsed:
     matches = re.compile(pattern, re.DOTALL).fullmatch
 
@@ -155,6 +162,10 @@ class Spec:
     labels: Annotated[Mapping[Label, Name], Parsed(_pairs)] = option(
         {}, "K=V", "A label.", alias="label", max_length=MAX_LABELS
     )
+    after: Several[Name] = option((), "UUID|NAME", "Run it once this one has succeeded.")
+    array: Annotated[str, Parsed(_indexes)] | None = option(
+        None, "FIRST-LAST", "Run one for each DISPATCH_ARRAY_INDEX."
+    )
     vcpus: Real = option(1, "N", "May be a fraction.  [default: 1]", ge=0.001, le=100_000)
     ram: Memory = option(256 * 2**20, "SIZE", "Such as 4GiB.  [default: 256MiB]")
     shm: Memory | None = option(None, "SIZE", "The size of /dev/shm.  [default: its RAM]")
@@ -196,6 +207,14 @@ class Spec:
         }
         return cls(**values)
 
+    @property
+    def indexes(self) -> range | None:
+        """Those of its members, if it is an array."""
+        if self.array is None:
+            return None
+        first, last = map(int, self.array.split("-"))
+        return range(first, last + 1)
+
     def container(self, uuid: str, created_at: datetime) -> Container:
         """What the scheduler needs."""
         request = Request(
@@ -211,13 +230,15 @@ class Spec:
         batch, kind = sys.intern(self.batch), sys.intern(self._kind())
         return Container(uuid, _shared(request), created_at, self.name, batch, kind)
 
-    def job(self, attempt: Attempt) -> Job:
+    def job(self, attempt: Attempt, array_index: int | None = None) -> Job:
         """What the runner needs."""
         derived: dict[str, Any] = {
             "mounts": self._mounts(read_only=False),
             "read_only_mounts": self._mounts(read_only=True),
             "time_limit": self.time_limit or None,
         }
+        if array_index is not None:
+            derived["environment"] = {**self.environment, "DISPATCH_ARRAY_INDEX": str(array_index)}
         return Job(attempt, **{name: getattr(self, name) for name in _IN_JOB} | derived)
 
     def record(self) -> dict[str, Any]:

@@ -1,25 +1,27 @@
 """The built-in controller, as the dispatcher in the same process uses it."""
 
 import asyncio
-import json
-import sqlite3
-from collections.abc import AsyncIterator, Awaitable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import replace
-from datetime import datetime
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
+from sqlalchemy import Connection, bindparam, select
+
+from dispatch.config import credentials
 from dispatch.config.settings import Settings
-from dispatch.controller import containers, metering, records, rules
-from dispatch.controller.database import Database, StorageError, open_database
-from dispatch.controller.errors import NotFound
-from dispatch.controller.filters import HELD, Query
+from dispatch.controller import attempts, backup, containers, costs, records, rules, schema
+from dispatch.controller.database import Database, Transaction, open_database
+from dispatch.controller.engines import engine_of
+from dispatch.controller.errors import NotFound, StorageError
+from dispatch.controller.filters import HELD, NOT_FINAL
 from dispatch.controller.notifier import ANY_CHANGE, ChangeNotifier
 from dispatch.controller.pruning import prune_forever
-from dispatch.controller.spec import Spec
+from dispatch.controller.records import PAGE, SEARCH, STATUS
+from dispatch.controller.sql import Int, Query, Statement, among, unindexed
 from dispatch.model.clock import Clock
-from dispatch.model.container import Container, Job, State, Status
+from dispatch.model.container import Attempt, Container, Job, State, Status
 from dispatch.model.controller import (
     Changes,
     Charge,
@@ -30,7 +32,6 @@ from dispatch.model.controller import (
     Usage,
 )
 
-DATABASE = "controller.db"  # in StateDirectory
 TIMEOUT = 60.0
 MAX_POLL = 20.0
 MAX_PRICE = 10**4
@@ -38,6 +39,49 @@ MAX_SECONDS = 10**9
 MAX_COUNT = 2**53
 
 T = TypeVar("T")
+
+_c = schema.containers.c
+_NAMED = among(_c.uuid, "uuids")
+_READY = _c.unmet_dependencies == 0  # the dispatcher must not buy VMs for the others
+_HELD = Query(
+    STATUS.where(HELD, unindexed(_c.uuid) > bindparam("after"))
+    .order_by(unindexed(_c.uuid))
+    .limit(PAGE)
+)
+_WAITING = (
+    STATUS.where(_c.state == State.QUEUED.value, _READY, _c.priority > 0)
+    .order_by(_c.priority.desc(), _c.uuid)
+    .limit(PAGE)
+)
+_FIRST_WAITING = Query(_WAITING)
+_SAME_PRIORITY = Query(
+    _WAITING.where(_c.priority == bindparam("priority"), _c.uuid > bindparam("after"))
+)
+_LOWER_PRIORITY = Query(_WAITING.where(_c.priority < bindparam("priority")))
+_STATUSES = Query(STATUS.where(_NAMED))
+_DESCRIBED = Query(SEARCH.where(_NAMED).order_by(_c.uuid))
+_CHANGED = Query(
+    SEARCH.where(_c.revision > bindparam("after"), _c.unmet_dependencies + 0 == 0)
+    .where(NOT_FINAL | (_c.revision + 0 > bindparam("began", type_=Int)))
+    .order_by(_c.revision)
+    .limit(PAGE)
+)
+_REVISION = Statement(select(schema.counters.c.revision))
+
+
+class Cursor(NamedTuple):
+    """A position in the order of changes."""
+
+    after: int
+    # Set until the reader has caught up: it skips what was already final at this revision.
+    began: int | None = None
+
+    @classmethod
+    def parse(cls, text: str, revision: int) -> "Cursor":
+        return cls(*map(int, text.split("-"))) if text else cls(0, revision)
+
+    def __str__(self) -> str:
+        return f"{self.after}" if self.began is None else f"{self.after}-{self.began}"
 
 
 class Store:
@@ -57,37 +101,38 @@ class Store:
         return self.lock_holder
 
     async def held(self, after: str) -> Sequence[Status]:
-        return await self._statuses(Query(f"{HELD} AND +uuid > ?", (after,), "+uuid"))
+        return await self._statuses(_HELD, after=after)
 
     async def waiting(self, after: Status | None) -> Sequence[Status]:
-        wanted, order = "state = 'Queued' AND priority > 0", "priority DESC, uuid"
         if after is None:
-            return await self._statuses(Query(wanted, (), order))
-        same = Query("state = 'Queued' AND priority = ? AND uuid > ?", (after.priority, after.uuid))
-        lower = Query(f"{wanted} AND priority < ?", (after.priority,), order)
-        return await self._statuses(same) or await self._statuses(lower)
+            # A queue whose changes cannot be stored is not to be trusted, and health must say so.
+            await _answer(self.database.check_health())
+            return await self._statuses(_FIRST_WAITING)
+        same = await self._statuses(_SAME_PRIORITY, priority=after.priority, after=after.uuid)
+        return same or await self._statuses(_LOWER_PRIORITY, priority=after.priority)
 
     async def statuses(self, uuids: Sequence[str]) -> Sequence[Status]:
-        return await self._statuses(_named(uuids))
+        return await self._statuses(_STATUSES, uuids=uuids[:PAGE])
 
     async def describe(self, uuids: Sequence[str]) -> Sequence[Container]:
-        view = records.View(self.lock_holder)
-        read = self.database.read(partial(records.page, query=_named(uuids), view=view))
-        return list(map(_container, (await _answer(read)).items))
+        rows = await self._read(lambda sql: records.page(sql, _DESCRIBED(sql, uuids=uuids[:PAGE])))
+        return [row.container() for row in rows]
 
     async def changes(self, cursor: str) -> Changes:
-        start = records.Cursor.parse(cursor, self.database.revision)
+        start = Cursor.parse(cursor, self.database.revision)
 
-        def read(sql: sqlite3.Connection) -> Changes:
-            page, following = records.changes(sql, start, records.View(self.lock_holder))
-            changed = [(_status(it), _container(it)) for it in page.items]
-            return Changes(changed, str(following))
+        def read(sql: Connection) -> Changes:
+            rows = records.page(sql, _CHANGED(sql, after=start.after, began=start.began or 0))
+            if not rows:
+                return Changes([], str(Cursor(_REVISION(sql)[0][0])))
+            changed = [(row.status(self.lock_holder), row.container()) for row in rows]
+            return Changes(changed, str(start._replace(after=rows[-1].revision)))
 
         return await self.notifier.poll(
             ANY_CHANGE,
             # A reader that is catching up must learn at once that it has.
             self._poll_seconds if start.began is None else 0,
-            lambda: _answer(self.database.read(read)),
+            lambda: self._read(read),
             enough=lambda changes: bool(changes.records),
         )
 
@@ -104,15 +149,18 @@ class Store:
         await self._apply(uuid, partial(rules.set_error, error=error))
 
     async def job(self, uuid: str) -> Job:
-        return await _answer(self.database.read(partial(containers.job, uuid=uuid)))
+        row = await self._read(partial(records.one, uuid=uuid))
+        if row.state != State.LOCKED:
+            raise ControllerRefused(f"the container is {row.state}, not Locked")
+        return records.load_spec(row.spec).job(Attempt(uuid, row.lock_count), row.array_index)
 
     async def report(self, progress: Progress) -> Receipt:
         _check_progress(progress)
         if ending := progress.ending:
-            # A VM's words may hold a file name that is not UTF-8, and the ending must get through.
+            # The detail may hold a file name that is not UTF-8, and the ending must get through.
             detail = ending.detail.encode(errors="replace").decode()
             progress = replace(progress, ending=replace(ending, detail=detail))
-        change = partial(containers.report, progress=progress, limits=self.limits)
+        change = partial(attempts.report, progress=progress, limits=self.limits)
         stored, output_size = await _answer(self.database.write(change))
         return Receipt(stored.status(self.lock_holder), output_size)
 
@@ -122,17 +170,19 @@ class Store:
             _check(MAX_SECONDS, seconds=each.seconds, boot_seconds=each.boot_seconds or 0)
             for charge in each.charges:
                 _check_charge(charge)
-        await _answer(self.database.write(partial(metering.record_usage, usages=usage)))
+        charges = [charge for each in usage for charge in each.charges]
+        await _answer(self.database.write(partial(costs.record, charges=charges, usages=usage)))
 
     async def _apply(self, uuid: str, rule: containers.Rule) -> Status:
         stored = await _answer(self.database.write(partial(containers.apply, uuid=uuid, rule=rule)))
         return stored.status(self.lock_holder)
 
-    async def _statuses(self, query: Query) -> list[Status]:
-        fields = "uuid", "state", "priority", "locked_by_uuid", "lock_count", "revision"
-        view, query = records.View(self.lock_holder, fields), query._replace(limit=records.PAGE)
-        page = await _answer(self.database.read(partial(records.page, query=query, view=view)))
-        return list(map(_status, page.items))
+    async def _read(self, query: Callable[[Connection], T]) -> T:
+        return await _answer(self.database.read(query))
+
+    async def _statuses(self, query: Query, **parameters: Any) -> list[Status]:
+        rows = await self._read(partial(query, **parameters))
+        return [records.status(row, self.lock_holder) for row in rows]
 
 
 @asynccontextmanager
@@ -140,12 +190,17 @@ async def open_store(
     settings: Settings, clock: Clock, *, read_only: bool = False
 ) -> AsyncIterator[Store]:
     """Raises StorageError if the database cannot be used. Leaving ends the long polls."""
-    path, notifier = settings.dispatch.state_directory / DATABASE, ChangeNotifier()
+    engine, notifier = engine_of(settings), ChangeNotifier()
+    await asyncio.to_thread(backup.check_not_lost, settings, engine)
     async with open_database(
-        path, settings.cluster_id, clock, notifier.notify, read_only=read_only
+        engine, settings.cluster_id, clock, notifier.notify, read_only=read_only
     ) as database:
-        retention = settings.dispatch.retention
-        pruning = None if read_only else asyncio.create_task(prune_forever(database, retention))
+        pruning = None
+        if not read_only:
+            backup.mark_in_use(settings, engine)
+            if settings.database_url:
+                await database.write(partial(_share_credentials, settings=settings))
+            pruning = asyncio.create_task(prune_forever(database, settings.dispatch.retention))
         try:
             yield Store(database, notifier, settings)
         finally:
@@ -155,8 +210,24 @@ async def open_store(
                 await asyncio.wait([pruning])
 
 
+def _share_credentials(tx: Transaction, settings: Settings) -> None:
+    """A standby needs the same instance set id, tokens and SSH key. The database's copy wins."""
+    path = settings.dispatch.state_directory / credentials.FILE_NAME
+    shared, own = tx.sql.scalar(select(schema.credentials)), credentials.read_file(settings)
+    if shared is None:
+        credentials.ensure_credentials(settings)
+        tx.sql.execute(schema.credentials.insert(), {"content": credentials.read_file(settings)})
+    elif own is None:
+        credentials.create_whole(path, shared)
+    elif own != shared:
+        raise StorageError(
+            f"{path} differs from the copy in the database, so it may belong to another pool. "
+            "To join the database's pool, move that file away"
+        )
+
+
 async def _answer(call: Awaitable[T]) -> T:
-    """As the Controller interface demands: in bounded time, and with its errors alone."""
+    """Keeps to the Controller interface: it ends in bounded time, and raises only its errors."""
     try:
         async with asyncio.timeout(TIMEOUT):
             return await call
@@ -166,28 +237,6 @@ async def _answer(call: Awaitable[T]) -> T:
         raise ControllerUnavailable(str(error)) from None
     except TimeoutError:
         raise ControllerUnavailable(f"the database gave no answer in {TIMEOUT:g}s") from None
-
-
-def _named(uuids: Sequence[str]) -> Query:
-    listed = json.dumps(list(uuids))
-    return Query("uuid IN (SELECT value FROM json_each(?))", (listed,), limit=records.PAGE)
-
-
-def _status(record: dict[str, Any]) -> Status:
-    return Status(
-        record["uuid"],
-        State(record["state"]),
-        record["priority"],
-        record["locked_by_uuid"],
-        record["lock_count"],
-        record["revision"],
-    )
-
-
-def _container(item: dict[str, Any]) -> Container:
-    return Spec.load(item["spec"]).container(
-        item["uuid"], datetime.fromisoformat(item["created_at"])
-    )
 
 
 def _check_progress(progress: Progress) -> None:

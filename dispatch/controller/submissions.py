@@ -1,12 +1,52 @@
-"""Taking in new containers: all of a submission or none, and once however often it is sent."""
+"""Storing new containers: all of a submission or none, and once however often it is sent."""
 
 import asyncio
 import hashlib
+from collections.abc import Iterable
 from typing import NamedTuple
 
-from dispatch.controller.admission import Submission
+from sqlalchemy import bindparam, select
+
+from dispatch.controller import dependencies
+from dispatch.controller.admission import Entry, Submission
 from dispatch.controller.database import Transaction
+from dispatch.controller.schema import arrays, containers, counters, submissions
+from dispatch.controller.sql import (
+    Int,
+    Real,
+    Row,
+    Text,
+    Upsert,
+    encode,
+    json_table,
+)
+from dispatch.model.container import State
 from dispatch.model.controller import ControllerRefused
+
+CHUNK = 2000  # containers in one statement
+
+_GIVEN = ("id", "uuid", "revision", "array_id", "priority", "retries", "name", "batch", "spec")
+_columns = dict(
+    zip(
+        _GIVEN,
+        json_table(bindparam("rows"), *(containers.c[name].type for name in _GIVEN)),
+        strict=True,
+    )
+)
+_columns |= {
+    "submitted_priority": _columns["priority"],
+    "created_at": bindparam("now", type_=Text),
+    "modified_at": bindparam("now", type_=Text),
+    "submitted_uptime": bindparam("uptime", type_=Real),
+}
+_INSERT = containers.insert().from_select(list(_columns), select(*_columns.values()))
+_INSERT_ARRAYS = Upsert(arrays, ["id", "size", "first_index", "spec"])
+_COUNTERS = select(counters.c.cluster_id, counters.c.submitted)
+_COUNT_SUBMITTED = counters.update().values(submitted=bindparam("total", type_=Int))
+_EARLIER = select(*submissions.c["digest", "first_id", "count"]).where(
+    submissions.c.key == bindparam("key")
+)
+_REMEMBER = submissions.insert()
 
 
 class Uuids(NamedTuple):
@@ -29,35 +69,38 @@ class Uuids(NamedTuple):
 
 
 def store(tx: Transaction, submission: Submission, key: str) -> Uuids:
-    cluster_id, submitted = tx.sql.execute("SELECT cluster_id, submitted FROM counters").fetchone()
-    earlier = tx.sql.execute("SELECT * FROM submissions WHERE key = ?", (key,)).fetchone()
-    if earlier:
-        if earlier["digest"] != submission.digest:
+    cluster_id, submitted = tx.sql.execute(_COUNTERS).one()
+    if earlier := tx.sql.execute(_EARLIER, {"key": key}).first():
+        digest, first_id, count = earlier
+        if digest != submission.digest:
             raise ControllerRefused("this Idempotency-Key was used for other containers")
-        return Uuids.of(cluster_id, key, earlier["first_id"], earlier["count"])
+        return Uuids.of(cluster_id, key, first_id, count)
 
     uuids = Uuids.of(cluster_id, key, submitted + 1, submission.count)
-    for count, rows in submission.pieces:
-        _insert(tx, uuids.pattern, submitted + 1, tx.take_revisions(count), rows.decode())
-        submitted += count
-    tx.sql.execute("UPDATE counters SET submitted = ?", (submitted,))
-    tx.sql.execute(
-        "INSERT INTO submissions VALUES (?, ?, ?, ?, ?)",
-        (key, submission.digest, uuids.ids.start, submission.count, tx.uptime),
-    )
+    _insert(tx, uuids, submission.entries())
+    dependencies.add(tx, uuids.ids, submission.dependents)
+    tx.sql.execute(_COUNT_SUBMITTED, {"total": uuids.ids[-1]})
+    place = {"first_id": uuids.ids.start, "count": submission.count, "uptime": tx.uptime}
+    tx.sql.execute(_REMEMBER, {"key": key, "digest": submission.digest, **place})
     return uuids
 
 
-def _insert(tx: Transaction, pattern: str, first_id: int, revision: int, rows: str) -> None:
-    tx.sql.execute(
-        """
-        INSERT INTO containers (
-            id, uuid, revision, created_at, modified_at, submitted_uptime,
-            priority, submitted_priority, retries, batch, spec)
-        SELECT ?1 + key, printf(?2, ?1 + key), ?3 + key, ?4, ?4, ?5,
-            json_extract(value, '$[0]'), json_extract(value, '$[0]'), json_extract(value, '$[1]'),
-            json_extract(value, '$[2]'), json_extract(value, '$[3]')
-        FROM json_each(?6)
-        """,
-        (first_id, pattern, revision, tx.now, tx.uptime, rows),
-    )
+def _insert(tx: Transaction, uuids: Uuids, entries: Iterable[Entry]) -> None:
+    first_id = uuids.ids.start
+    revision_offset = tx.take_revisions(len(uuids.ids)) - first_id
+    rows: list[Row] = []
+    array_rows: list[Row] = []
+    for priority, retries, name, batch, spec, size, first_index in entries:
+        array_id = None
+        if first_index is not None:
+            array_rows.append((first_id, size, first_index, spec))
+            array_id, spec = first_id, ""
+        shared = array_id, priority, retries, name, batch, spec
+        for key in range(first_id, first_id + size):
+            rows.append((key, uuids.pattern % key, key + revision_offset, *shared))
+            if len(rows) == CHUNK or key == uuids.ids[-1]:
+                tx.sql.execute(_INSERT, {"rows": encode(rows), "now": tx.now, "uptime": tx.uptime})
+                rows.clear()
+        tx.counts[batch, State.QUEUED, False] += size
+        first_id += size
+    _INSERT_ARRAYS(tx.sql, array_rows)

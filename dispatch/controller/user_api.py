@@ -1,27 +1,27 @@
 """The routes for containers' owners: submit, output, cancel, retry, batches and cost."""
 
 import secrets
-import sqlite3
-from collections.abc import AsyncIterator, Callable
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import NamedTuple
 
 from aiohttp import web
-from pydantic import BaseModel, ConfigDict, RootModel
+from pydantic import BaseModel, ConfigDict, Field, RootModel
+from sqlalchemy import bindparam, select
 
 from dispatch.config.settings import Settings
-from dispatch.controller import containers, costs, output, records, rules, submissions
+from dispatch.controller import attempts, containers, costs, records, rules, schema, submissions
 from dispatch.controller.admission import read_submission
-from dispatch.controller.database import Database
+from dispatch.controller.database import Database, Transaction
 from dispatch.controller.errors import BadRequest
-from dispatch.controller.filters import FAILED, Query
+from dispatch.controller.filters import FAILED, NOT_FINAL
 from dispatch.controller.http import Call, Route, reply
 from dispatch.controller.notifier import ChangeNotifier
 from dispatch.controller.spec import Name
+from dispatch.controller.sql import Condition, Query
 
 BASE = "/dispatch/v1"
-CHUNK = 2**14  # of a submission, between turns of the loop
-AT_ONCE = 500  # containers to a transaction, so that other writes get their turn
+CHUNK = 2**14  # bytes of a submission that are checked before other tasks get a turn
+STEP = 500  # containers in one transaction, so that other writes get their turn
 MAX_KEY = 200
 
 
@@ -30,11 +30,33 @@ class Selection(BaseModel):
 
     uuids: list[str] | None = None
     batch: str | None = None
+    # For going through a large batch in several requests.
+    limit: int | None = Field(None, gt=0)
+    cursor: str = ""
 
 
-class Piece(NamedTuple):
-    data: bytes
-    then: str  # "more" may come of this attempt, the "next" has begun, or "none": all is over
+class Action:
+    """Cancelling or retrying. `applies_to` finds the containers that `rule` could change."""
+
+    def __init__(self, rule: containers.Rule, applies_to: Condition, *, ends: bool) -> None:
+        self._rule = rule
+        self._ends = ends
+        uuid, batch = schema.containers.c["uuid", "batch"]
+        self.next_in_batch = Query(
+            select(uuid)
+            .where(batch == bindparam("batch"), uuid > bindparam("after"), applies_to)
+            .order_by(uuid)
+            .limit(STEP)
+        )
+
+    def apply(self, tx: Transaction, uuids: Sequence[str]) -> int:
+        """Returns how many it cancelled or queued, with their dependents."""
+        changes = containers.apply_to_each(tx, uuids, self._rule)
+        return len(changes) if self._ends else sum(not it.after.state.final for it in changes)
+
+
+CANCEL = Action(rules.cancel, NOT_FINAL, ends=True)
+RETRY = Action(rules.retry, FAILED, ends=False)
 
 
 class UserApi:
@@ -69,24 +91,25 @@ class UserApi:
 
     async def output(self, call: Call) -> web.Response:
         attempt = call.count("attempt") if "attempt" in call.params else None
-        query = partial(_piece, uuid=call.uuid, attempt=attempt, offset=call.count("offset"))
-        piece = await self._notifier.poll(
+        offset = call.count("offset")
+        query = partial(attempts.read_output, uuid=call.uuid, number=attempt, offset=offset)
+        page = await self._notifier.poll(
             call.uuid,
             call.wait,
             partial(self._database.read, query),
-            enough=lambda piece: piece != (b"", "more"),
+            enough=lambda page: page != (b"", "more"),
         )
         return web.Response(
-            body=piece.data,
+            body=page.data,
             content_type="application/octet-stream",
-            headers={"X-Dispatch-Then": piece.then, "X-Content-Type-Options": "nosniff"},
+            headers={"X-Dispatch-Then": page.then, "X-Content-Type-Options": "nosniff"},
         )
 
     async def cancel(self, call: Call) -> web.Response:
-        return await self._apply(call, rules.cancel, "+state NOT IN ('Complete', 'Cancelled')")
+        return await self._apply(call, CANCEL)
 
     async def retry(self, call: Call) -> web.Response:
-        return await self._apply(call, rules.retry, FAILED)
+        return await self._apply(call, RETRY)
 
     async def batches(self, call: Call) -> web.Response:
         query = partial(records.batches, only=call.params.get("batch"))
@@ -96,37 +119,29 @@ class UserApi:
         query = partial(costs.summary, only_batch=call.params.get("batch"))
         return reply(await self._database.read(query))
 
-    async def _apply(self, call: Call, rule: containers.Rule, concerned: str) -> web.Response:
-        selection = Selection.model_validate_json(await call.request.read())
-        changed = 0
-        async for uuids in self._selected(selection, concerned):
-            changed += await self._database.write(
-                partial(containers.apply_to_each, uuids=uuids, rule=rule)
-            )
-        return reply({"changed": changed})
-
-    async def _selected(self, selection: Selection, concerned: str) -> AsyncIterator[list[str]]:
-        match selection:
+    async def _apply(self, call: Call, action: Action) -> web.Response:
+        match Selection.model_validate_json(await call.request.read()):
             case Selection(uuids=list(uuids), batch=None):
-                await self._database.read(partial(records.check_known, names=uuids))
-                for start in range(0, len(uuids), AT_ONCE):
-                    yield uuids[start : start + AT_ONCE]
-            case Selection(uuids=None, batch=str(batch)):
-                query = Query(f"batch = ? AND uuid > ? AND {concerned}", (batch, ""), limit=AT_ONCE)
-                while page := await self._database.read(partial(records.uuids, query=query)):
-                    yield page
-                    query = query._replace(values=(batch, page[-1]))
-            case _:
-                raise BadRequest("expected either uuids or batch")
+                await self._database.read(partial(records.check_known, uuids=uuids))
+                changed = 0
+                for start in range(0, len(uuids), STEP):
+                    step = partial(action.apply, uuids=uuids[start : start + STEP])
+                    changed += await self._database.write(step)
+                return reply({"changed": changed})
+            case Selection(uuids=None, batch=str(batch), limit=limit, cursor=cursor):
+                return reply(await self._apply_to_batch(action, batch, cursor, limit))
+        raise BadRequest("expected either uuids or batch")
 
-
-def _piece(sql: sqlite3.Connection, uuid: str, attempt: int | None, offset: int) -> Piece:
-    stored = containers.load(sql, uuid)
-    latest = stored.lifecycle.lock_count
-    attempt = latest if attempt is None else attempt
-    data = output.read(sql, stored.id, attempt, offset)
-    if offset + len(data) < output.size(sql, stored.id, attempt):
-        return Piece(data, "more")
-    if attempt < latest:
-        return Piece(data, "next")
-    return Piece(data, "none" if stored.lifecycle.state.final else "more")
+    async def _apply_to_batch(
+        self, action: Action, batch: str, after: str, limit: int | None
+    ) -> dict[str, object]:
+        changed = 0
+        while rows := await self._database.read(
+            partial(action.next_in_batch, batch=batch, after=after)
+        ):
+            uuids = [uuid for (uuid,) in rows]
+            changed += await self._database.write(partial(action.apply, uuids=uuids))
+            after = uuids[-1]
+            if limit and changed >= limit:
+                return {"changed": changed, "cursor": after}
+        return {"changed": changed}

@@ -90,6 +90,7 @@ class Cause(StrEnum):
     SERVICE_UNAVAILABLE = "service_unavailable"
     VM_LOST = "vm_lost"
     CANCELLED = "cancelled"
+    DEPENDENCY_FAILED = "dependency_failed"  # one that it waited for did not succeed
     UNSATISFIABLE = "unsatisfiable"  # it asks for what this configuration does not have
 
 

@@ -15,11 +15,13 @@ from dispatch.api.app import open_management
 from dispatch.backends.arvados.client import ArvadosClient
 from dispatch.backends.connect import connector, public_key
 from dispatch.cloud.drivers import make_cloud
-from dispatch.config.credentials import FILE_NAME, Credentials, ensure_credentials
+from dispatch.config.credentials import FILE_NAME, Credentials, ensure_credentials, read_set_id
 from dispatch.config.errors import ConfigError
 from dispatch.config.servable import check_servable
 from dispatch.config.settings import Settings
-from dispatch.controller.store import DATABASE, open_store
+from dispatch.controller.backup import MARKER
+from dispatch.controller.engines import SQLITE_FILE
+from dispatch.controller.store import open_store
 from dispatch.model.clock import Clock
 from dispatch.model.cloud import Vm
 from dispatch.model.controller import Controller
@@ -99,16 +101,18 @@ async def _open_controller(
         credentials, url = ensure_credentials(settings), settings.services.controller.external_url
         client = ArvadosClient(url, credentials.root_token, settings, clock)
         return await stack.enter_async_context(client), credentials
-    is_live = service_is_running(settings)
+    is_live = bool(settings.database_url) or service_is_running(settings)
     if not is_live:
         # With no service, even reading the database would create files beside it.
         settings = _with_state_copied(settings, Path(stack.enter_context(TemporaryDirectory())))
     store = await stack.enter_async_context(open_store(settings, clock, read_only=is_live))
+    if settings.database_url:
+        read_set_id(settings)  # a dry run must not make up credentials for a standby
     return store, ensure_credentials(settings)
 
 
 def _with_state_copied(settings: Settings, directory: Path) -> Settings:
-    for name in (FILE_NAME, DATABASE, f"{DATABASE}-wal"):
+    for name in (FILE_NAME, MARKER, SQLITE_FILE, f"{SQLITE_FILE}-wal"):
         original = settings.dispatch.state_directory / name
         try:
             with suppress(FileNotFoundError):

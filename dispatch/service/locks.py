@@ -58,8 +58,10 @@ async def sole_dispatcher(settings: Settings) -> AsyncIterator[None]:
     With Arvados's database, waits its turn; if the lock is then lost, cancels the body and raises
     LockLost. With none, raises AlreadyRunning if another process uses the StateDirectory.
     """
-    if settings.standalone or not settings.postgresql.connection:
-        with _file_lock(settings):
+    if settings.standalone and settings.database_url:
+        yield  # the store takes a lock in its own database
+    elif settings.standalone or not settings.postgresql.connection:
+        with file_lock(settings):
             yield
     else:
         connection = await _take_lock(_conninfo(settings))
@@ -68,7 +70,7 @@ async def sole_dispatcher(settings: Settings) -> AsyncIterator[None]:
 
 
 @contextmanager
-def _file_lock(settings: Settings) -> Iterator[None]:
+def file_lock(settings: Settings) -> Iterator[None]:
     path = settings.dispatch.state_directory / LOCK_FILE
     try:
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -209,9 +211,9 @@ def _explain(error: Exception) -> str:
 
 def service_is_running(settings: Settings) -> bool:
     """For commands that go straight to the cloud or the database."""
-    if settings.standalone:
+    if settings.standalone and not settings.dispatch.database:
         return _is_locked(settings)
-    # With Arvados it may be on another machine, and listens only while it holds the lock.
+    # With PostgreSQL it may be on another machine, and listens only while it holds the lock.
     return any(map(_is_listening, settings.services.dispatch_cloud.internal_urls))
 
 

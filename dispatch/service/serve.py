@@ -4,7 +4,7 @@ import asyncio
 import resource
 import signal
 from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, suppress
 from random import SystemRandom
 from typing import NamedTuple
 
@@ -15,12 +15,13 @@ from dispatch.api.app import open_management
 from dispatch.backends.arvados.client import ArvadosClient
 from dispatch.backends.connect import connector, public_key
 from dispatch.cloud.drivers import make_cloud
-from dispatch.config.credentials import FILE_NAME, Credentials, ensure_credentials
+from dispatch.config.credentials import FILE_NAME, Credentials, ensure_credentials, read_root_token
 from dispatch.config.errors import ConfigError
 from dispatch.config.load import load_settings
 from dispatch.config.servable import check_servable
 from dispatch.config.settings import Settings
 from dispatch.controller.app import MAX_BODY, controller_routes
+from dispatch.controller.errors import Disconnected, InUse, Unavailable
 from dispatch.controller.store import Store, open_store
 from dispatch.model.clock import Clock
 from dispatch.scheduler.dispatcher import Dispatcher
@@ -32,10 +33,12 @@ from dispatch.service.systemd import notify
 log = structlog.get_logger()
 
 RELOADED = {"daemons", "secrets"}  # the keys of the Dispatch section that SIGHUP reads again
+STANDBY_INTERVAL = 1.0
 
 
 class Service(NamedTuple):
     dispatcher: Dispatcher
+    controller: Store | ArvadosClient
     credentials: Credentials
     url: str
 
@@ -49,38 +52,65 @@ async def serve(settings: Settings) -> None:
     for stop in (signal.SIGTERM, signal.SIGINT):
         loop.add_signal_handler(stop, this.cancel)
     with suppress(asyncio.CancelledError):
-        async with open_service(settings) as service, asyncio.TaskGroup() as tasks:
+        await _serve_or_stand_by(settings, sighup)
+    log.info("stopped; instances and containers are left running")
+
+
+async def _serve_or_stand_by(settings: Settings, sighup: asyncio.Event) -> None:
+    """With PostgreSQL, it is a standby whenever it does not hold the database's lock."""
+    check_servable(settings)
+    for warning in settings.warnings:
+        log.warning("configuration", Warning=str(warning))
+    reason = ""
+    while True:
+        service = None
+        try:
+            async with open_service(settings) as service:
+                await _run(service, sighup)
+        except Unavailable as error:
+            # Before the database has ever answered, its URL or password may simply be wrong.
+            if not (reason or service or isinstance(error, InUse)):
+                raise
+            if str(error) != reason:
+                reason = str(error)
+                log.warning("standing by", Reason=reason)
+                notify("READY=1")
+        settings = service.dispatcher.settings if service else settings
+        await asyncio.sleep(STANDBY_INTERVAL)
+
+
+async def _run(service: Service, sighup: asyncio.Event) -> None:
+    settings = service.dispatcher.settings
+    try:
+        async with asyncio.TaskGroup() as tasks:
             tasks.create_task(service.dispatcher.run(), name="dispatcher")
             tasks.create_task(_reload_on(sighup, service.dispatcher), name="reload")
             tasks.create_task(tend_heap(), name="heap")
+            if isinstance(service.controller, Store) and settings.database_url:
+                tasks.create_task(service.controller.database.keep_alive(), name="database lock")
             log.info("dashboard", URL=f"{service.url}/", Hint=_how_to_sign_in(settings))
             log.info("listening", URL=service.url, Standalone=settings.standalone)
             notify("READY=1")
-    log.info("stopped; instances and containers are left running")
+    except* Disconnected as errors:
+        raise errors.exceptions[0] from None
 
 
 @asynccontextmanager
 async def open_service(settings: Settings) -> AsyncIterator[Service]:
     """Holds the lock and listens. The caller runs the dispatcher."""
-    check_servable(settings)
-    for warning in settings.warnings:
-        log.warning("configuration", Warning=str(warning))
     _raise_open_file_limit()
-    clock, credentials = Clock(), ensure_credentials(settings)
-    connect = connector(settings, credentials)
+    clock = Clock()
+    if not settings.database_url:
+        connector(settings, ensure_credentials(settings))  # to fail before any wait for the lock
     async with sole_dispatcher(settings), AsyncExitStack() as stack:
-        cloud = make_cloud(settings, credentials.set_id)
-        stack.push_async_callback(cloud.close)
         app = web.Application(client_max_size=MAX_BODY)
         runner = runner_of(app)
         stack.push_async_callback(runner.cleanup)
-        controller: Store | ArvadosClient
-        if settings.standalone:
-            controller = await stack.enter_async_context(open_store(settings, clock))
-        else:
-            url = settings.services.controller.external_url
-            client = ArvadosClient(url, credentials.root_token, settings, clock)
-            controller = await stack.enter_async_context(client)
+        controller = await stack.enter_async_context(_open_controller(settings, clock))
+        credentials = ensure_credentials(settings)  # a standby has only now got them from the store
+        connect = connector(settings, credentials)
+        cloud = make_cloud(settings, credentials.set_id)
+        stack.push_async_callback(cloud.close)
         dispatcher = Dispatcher(
             settings,
             controller,
@@ -96,7 +126,16 @@ async def open_service(settings: Settings) -> AsyncIterator[Service]:
         management = open_management(dispatcher, credentials.management_token)
         app.add_routes(await stack.enter_async_context(management))
         await runner.setup()
-        yield Service(dispatcher, credentials, await listen(runner, settings))
+        yield Service(dispatcher, controller, credentials, await listen(runner, settings))
+
+
+def _open_controller(
+    settings: Settings, clock: Clock
+) -> AbstractAsyncContextManager[Store | ArvadosClient]:
+    if settings.standalone:
+        return open_store(settings, clock)
+    url = settings.services.controller.external_url
+    return ArvadosClient(url, read_root_token(settings), settings, clock)
 
 
 def _how_to_sign_in(settings: Settings) -> str:

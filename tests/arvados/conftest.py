@@ -6,7 +6,6 @@ from tests.arvados.installation import Installation
 from tests.arvados.site import Racks, Site
 from tests.support.fake_arvados import FakeArvados
 from tests.support.fake_ec2 import FakeEc2
-from tests.support.postgres import postgres  # noqa: F401
 from tests.support.programs import require
 from tests.support.service import Service
 

@@ -10,6 +10,7 @@ import pytest
 from aiohttp import web
 from click.testing import CliRunner
 
+from dispatch.api.http import guarded, reply_items
 from dispatch.cli.main import main
 from tests.support.controller import MANAGEMENT, ROOT, serve_controller
 from tests.support.programs import free_port
@@ -42,8 +43,7 @@ class User:
 
     def serve(self, **sections):
         async def entries(request):
-            assert request.headers["Authorization"] == f"Bearer {MANAGEMENT}"
-            return web.json_response({"items": self.queue})
+            return await reply_items(request, self.queue)
 
         async def entry(request):
             for each in self.queue:
@@ -52,7 +52,10 @@ class User:
             raise web.HTTPNotFound
 
         base = "/arvados/v1/dispatch"
-        routes = web.get(f"{base}/containers", entries), web.get(f"{base}/container", entry)
+        routes = [
+            web.get(f"{base}/containers", guarded(entries, MANAGEMENT)),
+            web.get(f"{base}/container", guarded(entry, MANAGEMENT)),
+        ]
         return serve_controller(self.directory, port=self.port, routes=routes, **sections)
 
     def _words(self, command, args):

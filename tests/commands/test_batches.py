@@ -42,7 +42,7 @@ async def test_thousands_can_be_named_at_once(user, controller):
     uuids = await controller.submit(*[TRUE] * 2100)
     assert (await user("cancel", *uuids)).stdout == "cancelled 2,100 containers\n"
     result = await user("wait", *uuids)
-    assert (result.exit_code, result.stdout) == (1, "2,100/2,100 ended: 2,100 failed\n")
+    assert (result.exit_code, result.stdout) == (1, "2,100/2,100 ended: 2,100 cancelled\n")
 
 
 async def test_wait_draws_a_bar_on_a_terminal(user, controller, monkeypatch):

@@ -3,7 +3,7 @@ import signal
 
 import pytest
 
-from dispatch.cli import logs
+from dispatch.client import routes
 from dispatch.model.container import Attempt, Cause
 from dispatch.model.controller import Progress
 from tests.commands.conftest import submitted
@@ -143,7 +143,7 @@ async def test_a_long_wait_is_explained(user, controller, monkeypatch):
             self.event.set()
             return super().__iter__()
 
-    monkeypatch.setattr(logs, "POLL_SECONDS", 0.01)
+    monkeypatch.setattr(routes, "POLL_SECONDS", 0.01)
     monkeypatch.setattr("dispatch.cli.run.SECONDS_BETWEEN_REASONS", 0)
     running = asyncio.create_task(user("run", "true"))
     uuid = await submitted(controller)

@@ -58,6 +58,12 @@ async def test_filters_order_limit_and_offset(controller):
     assert await controller.uuids(["exit_code", "!=", None]) == [c]
     assert await controller.uuids(["failed", "=", True]) == [c]
     assert await controller.uuids(["batch", "=", "'; --"], ["name", "=", "n1"]) == [a]
+    assert await controller.uuids(["priority", "in", [1, "2", 2.5]]) == [a, c]
+    assert await controller.uuids(["priority", ">", 1.5], ["name", "!=", 7]) == [b, c]
+    assert await controller.uuids(["batch", "in", ["a\0b"]]) == []
+    assert await controller.uuids(["batch", "=", "a\0b"]) == []
+    assert await controller.uuids(order="exit_code desc", offset=2**40) == []
+    assert await controller.uuids(order="exit_code desc") == [c, a, b]
     assert await controller.get(f"{LIST}/{a}", select=["name"]) == {"uuid": a, "name": "n1"}
 
 
@@ -89,6 +95,7 @@ async def test_pages_of_large_records_are_cut_by_size(controller):
         ("filters", '[["uuid", "in", [[]]]]'),
         ("filters", '[["priority", ">", 99999999999999999999999]]'),
         ("filters", '[["uuid", "=", "\\ud800"]]'),
+        ("filters", '[["priority", ">", "high"]]'),
         ("order", "(SELECT 1)"),
         ("order", "[{}]"),
         ("select", '["spec"]'),

@@ -4,7 +4,7 @@ from datetime import timedelta
 import pytest
 
 from dispatch.model.controller import Charge, Usage
-from tests.support.controller import TRUE, MovableClock, serve_controller
+from tests.support.controller import TRUE, MovableClock
 from tests.support.waiting import eventually
 
 PRICE = 3.6  # a tenth of a cent a second
@@ -44,10 +44,10 @@ async def test_every_second_goes_to_a_container_to_boot_or_to_idle(controller):
     assert parts(await controller.cost(batch="b")) == (0.02, 0.02, 0, 0)
 
 
-async def test_the_bill_goes_on_across_a_restart_and_a_change_of_price(tmp_path):
-    async with serve_controller(tmp_path) as controller:
+async def test_the_bill_goes_on_across_a_restart_and_a_change_of_price(open_controller):
+    async with open_controller() as controller:
         await meter(controller, 100)
-    async with serve_controller(tmp_path) as controller:
+    async with open_controller() as controller:
         await meter(controller, 90, boot=None)
         for _ in range(2):
             await meter(controller, 150, boot=None, price=2 * PRICE)
@@ -76,9 +76,9 @@ async def test_a_charge_that_was_overtaken_by_the_ending_takes_nothing_back(cont
 
 
 @pytest.mark.parametrize("seed", range(3))
-async def test_the_parts_add_up_whatever_is_reported_and_after_pruning(tmp_path, seed):
+async def test_the_parts_add_up_whatever_is_reported_and_after_pruning(open_controller, seed):
     chance, clock = random.Random(seed), MovableClock()
-    async with serve_controller(tmp_path, clock, Dispatch={"Retention": "1s"}) as controller:
+    async with open_controller(clock, Dispatch={"Retention": "1s"}) as controller:
         uuids = await controller.submit(*(TRUE | {"batch": batch} for batch in "aabbcc"))
         attempts = {await controller.start(uuid): chance.choice("xyz") for uuid in uuids}
         for _ in range(30):
@@ -100,9 +100,9 @@ async def test_the_parts_add_up_whatever_is_reported_and_after_pruning(tmp_path,
         assert await controller.cost() == before
 
 
-async def test_only_results_older_than_retention_go_whatever_the_date_does(tmp_path):
+async def test_only_results_older_than_retention_go_whatever_the_date_does(open_controller):
     clock, sections = MovableClock(), {"Dispatch": {"Retention": "24h"}}
-    async with serve_controller(tmp_path, clock, **sections) as controller:
+    async with open_controller(clock, **sections) as controller:
         old, fresh, queued = await controller.submit(TRUE, TRUE, TRUE)
         await controller.run(old, output=b"old")
         clock.elapsed += 2 * DAY
@@ -111,7 +111,7 @@ async def test_only_results_older_than_retention_go_whatever_the_date_does(tmp_p
         await controller.end(attempt, seconds=5)
 
     clock.date_error = timedelta(days=730)
-    async with serve_controller(tmp_path, clock, **sections) as controller:
+    async with open_controller(clock, **sections) as controller:
 
         async def old_is_pruned():
             return old not in await controller.uuids()

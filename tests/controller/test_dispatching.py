@@ -8,7 +8,7 @@ import pytest
 from dispatch.model.container import Attempt, Cause, Ending, Job, State
 from dispatch.model.controller import ControllerRefused, Progress
 from dispatch.model.resources import GpuRequest, Port, Request
-from tests.support.controller import TRUE, serve_controller
+from tests.support.controller import TRUE
 
 
 async def catch_up(client, cursor=""):
@@ -118,8 +118,8 @@ async def test_a_job_is_given_only_under_a_lock(controller):
         await controller.store.job(await controller.submit_one())
 
 
-async def test_the_last_allowed_unlock_cancels(tmp_path):
-    async with serve_controller(tmp_path, Containers={"MaxDispatchAttempts": 2}) as controller:
+async def test_the_last_allowed_unlock_cancels(open_controller):
+    async with open_controller(Containers={"MaxDispatchAttempts": 2}) as controller:
         uuid, states = await controller.submit_one(), []
         for _ in range(2):
             await controller.store.lock(uuid)
@@ -169,8 +169,8 @@ async def test_long_polls_wake_on_a_change_and_hold_up_no_other_request(controll
     assert {page.records[0][0].uuid for page in await asyncio.gather(*polls)} == {uuid}
 
 
-async def test_a_long_poll_with_no_news_ends_empty(tmp_path):
-    async with serve_controller(tmp_path, Containers={"CloudVMs": {"PollInterval": "10ms"}}) as c:
+async def test_a_long_poll_with_no_news_ends_empty(open_controller):
+    async with open_controller(Containers={"CloudVMs": {"PollInterval": "10ms"}}) as c:
         _, cursor = await catch_up(c.store)
         assert await c.store.changes(cursor) == ([], cursor)
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from dispatch.controller import admission
 from dispatch.controller.errors import BadRequest
 from dispatch.controller.spec import OPTIONS
-from tests.support.controller import TRUE, serve_controller
+from tests.support.controller import TRUE
 from tests.support.settings import make_settings
 
 SUBMIT = "/dispatch/v1/submit"
@@ -87,27 +87,27 @@ async def test_a_submission_past_a_limit_is_refused(controller, monkeypatch, lim
     assert words in reply["errors"][0]
 
 
-async def test_a_submission_sent_again_with_its_key_is_taken_once(tmp_path):
+async def test_a_submission_sent_again_with_its_key_is_taken_once(open_controller):
     keyed = {"headers": {"Idempotency-Key": "k"}}
-    async with serve_controller(tmp_path) as controller:
+    async with open_controller() as controller:
         first, second = await asyncio.gather(
             *(controller.submit(TRUE, TRUE, **keyed) for _ in "12")
         )
-    async with serve_controller(tmp_path) as controller:
+    async with open_controller() as controller:
         assert await controller.submit(TRUE, TRUE, **keyed) == first == second
         assert (await controller.try_submit(TRUE, **keyed))[0] == 422
         assert await controller.uuids() == first
 
 
-async def test_an_image_is_needed_where_the_engine_needs_one(tmp_path):
-    async with serve_controller(tmp_path, Containers={"RuntimeEngine": "podman"}) as controller:
+async def test_an_image_is_needed_where_the_engine_needs_one(open_controller):
+    async with open_controller(Containers={"RuntimeEngine": "podman"}) as controller:
         _, reply = await controller.try_submit(TRUE | {"image": "busybox"}, TRUE)
     assert reply["errors"] == ["line 2: image: needed, since RuntimeEngine is podman"]
 
 
-async def test_a_secret_added_while_it_runs_may_be_asked_for(tmp_path):
+async def test_a_secret_added_while_it_runs_may_be_asked_for(open_controller):
     settings = make_settings()
-    async with serve_controller(tmp_path, reloaded=lambda: settings) as controller:
+    async with open_controller(reloaded=lambda: settings) as controller:
         assert (await controller.try_submit(TRUE | {"secret": "NEW"}))[0] == 400
         settings = make_settings(Dispatch={"Secrets": {"NEW": "hush"}})
         assert (await controller.try_submit(TRUE | {"secret": "NEW"}))[0] == 200

@@ -9,7 +9,6 @@ from structlog.testing import capture_logs
 from dispatch.config.load import ConfigError
 from dispatch.service import locks
 from dispatch.service.locks import AlreadyRunning, LockLost, sole_dispatcher
-from tests.support.postgres import postgres as postgres
 from tests.support.settings import make_settings
 from tests.support.waiting import eventually
 

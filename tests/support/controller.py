@@ -97,8 +97,14 @@ class Served:
 
 
 @asynccontextmanager
-async def serve_controller(directory, clock=None, port=0, routes=(), reloaded=None, **sections):
-    sections["Dispatch"] = {"StateDirectory": directory, **sections.get("Dispatch", {})}
+async def serve_controller(
+    directory, clock=None, port=0, routes=(), reloaded=None, database="", **sections
+):
+    sections["Dispatch"] = {
+        "StateDirectory": directory,
+        "Database": database,
+        **sections.get("Dispatch", {}),
+    }
     settings, clock = make_settings(**sections), clock or Clock()
     async with open_store(settings, clock) as store:
         app = web.Application(client_max_size=MAX_BODY)

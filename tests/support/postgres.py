@@ -1,4 +1,4 @@
-"""A real PostgreSQL server. Import the `postgres` fixture into a test module to use it."""
+"""A real PostgreSQL server, and fixtures for a database of either kind."""
 
 import os
 import shutil
@@ -7,6 +7,8 @@ import subprocess
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
+from urllib.parse import quote
+from uuid import uuid4
 
 import psycopg
 import pytest
@@ -35,6 +37,13 @@ class Postgres:
     def connect(self):
         return psycopg.connect(**self.connection, autocommit=True)
 
+    def new_database(self):
+        """Returns its URL."""
+        name = f"test_{uuid4().hex}"
+        with self.connect() as connection:
+            connection.execute(f"CREATE DATABASE {name}")
+        return f"postgresql://arvados:{quote(PASSWORD)}@127.0.0.1:{self.port}/{name}"
+
     def query(self, sql):
         with self.connect() as connection:
             return connection.execute(sql).fetchall()
@@ -49,6 +58,18 @@ class Postgres:
             return self.query("SELECT 1")
         except psycopg.OperationalError:
             return False
+
+
+@pytest.fixture(params=["sqlite", "postgresql"])
+def database(request):
+    """A value for Dispatch.Database."""
+    if request.param == "sqlite":
+        yield ""
+        return
+    postgres = request.getfixturevalue("postgres")
+    yield (url := postgres.new_database())
+    with postgres.connect() as connection:
+        connection.execute(f"DROP DATABASE {url.rpartition('/')[2]} WITH (FORCE)")
 
 
 @pytest.fixture(scope="module")

@@ -12,14 +12,15 @@ import click
 from rich.console import Console
 from rich.live import Live
 
-from dispatch.cli import records
-from dispatch.cli.client import Client, controller_client
 from dispatch.cli.cost import print_bill
 from dispatch.cli.demo import view
 from dispatch.cli.demo.batch import MEANT_TO_FAIL, RECORDS
 from dispatch.cli.display import plain
-from dispatch.cli.submit import new_key, send
+from dispatch.cli.records import why_it_ended
+from dispatch.client import routes
+from dispatch.client.connection import Connection
 from dispatch.config.load import load_settings
+from dispatch.config.servable import check_servable
 from dispatch.config.settings import Settings
 from dispatch.scheduler.dispatcher import Dispatcher
 from dispatch.service.logs import configure_logging
@@ -39,9 +40,10 @@ async def run_demo(given: Settings) -> int:
         loop.add_signal_handler(stop, interrupted.set)
     with TemporaryDirectory(prefix="dispatch-demo-") as directory:
         settings = _configure(Path(directory), given)
+        check_servable(settings)
         configure_logging(settings)
         async with open_service(settings) as service:
-            client = controller_client(settings)
+            client = Connection([service.url], service.credentials.root_token)
             try:
                 await _run_batch(service, client, interrupted)
             finally:
@@ -70,7 +72,7 @@ def _configure(directory: Path, given: Settings) -> Settings:
     return load_settings([path])
 
 
-async def _run_batch(service: Service, client: Client, interrupted: asyncio.Event) -> None:
+async def _run_batch(service: Service, client: Connection, interrupted: asyncio.Event) -> None:
     dispatcher = service.dispatcher
     click.echo(
         f"Running {len(RECORDS)} containers on at most {MAX_INSTANCES} loopback VMs: SSH "
@@ -80,7 +82,7 @@ async def _run_batch(service: Service, client: Client, interrupted: asyncio.Even
     async with asyncio.TaskGroup() as tasks:
         running = tasks.create_task(dispatcher.run(), name="dispatcher")
         lines = "\n".join(map(json.dumps, RECORDS)).encode()
-        await asyncio.to_thread(send, client, lines, new_key())
+        await asyncio.to_thread(routes.submit, client, lines, routes.new_key())
         await _watch(dispatcher, client, interrupted)
         running.cancel()
 
@@ -93,7 +95,7 @@ def _dashboard_link(service: Service) -> str:
     return f"Dashboard: {service.url}/ (management_token in {directory}/credentials.json)"
 
 
-async def _watch(dispatcher: Dispatcher, client: Client, interrupted: asyncio.Event) -> None:
+async def _watch(dispatcher: Dispatcher, client: Connection, interrupted: asyncio.Event) -> None:
     console, frame = Console(), 0
     with Live(console=console, auto_refresh=False, transient=True) as live:
         while not interrupted.is_set():
@@ -110,17 +112,17 @@ async def _watch(dispatcher: Dispatcher, client: Client, interrupted: asyncio.Ev
     click.echo(view.summary(dispatcher, len(RECORDS)))
 
 
-def _unfinished(client: Client) -> bool:
-    return bool(records.page(client, [("state", "not in", records.FINAL)], ["uuid"], limit=1))
+def _unfinished(client: Connection) -> bool:
+    return bool(routes.page(client, [("state", "not in", routes.FINAL)], ["uuid"], limit=1))
 
 
-def _print_results(client: Client) -> int:
-    ended = list(records.every(client, [], None))
+def _print_results(client: Connection) -> int:
+    ended = list(routes.every(client, [], None))
     failed = [record for record in ended if record["exit_code"] != 0]
     click.echo(f"\n{len(ended) - len(failed)} succeeded, {len(failed)} failed:")
     for record in failed:
         intended = " (as intended)" if record["batch"] == MEANT_TO_FAIL else ""
-        why = records.why_it_ended(record["ending"])
+        why = why_it_ended(record["ending"])
         click.echo(f"  {record['name']}: {plain(why)}{intended}")
     click.echo("\nThe bill:\n")
     print_bill(client.get("/dispatch/v1/cost"))

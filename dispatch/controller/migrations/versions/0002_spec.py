@@ -1,20 +1,20 @@
-"""From format version 1, which kept each spec in the form of Arvados's records."""
+"""Version 1 kept each spec in the form of Arvados's records. It existed only on SQLite."""
 
 import json
 import sqlite3
 
+from alembic import op
 
-def upgrade(sql: sqlite3.Connection) -> None:
-    sql.create_function("new_spec", 4, _new_spec)
-    with sql:
-        sql.executescript(
-            """
-            BEGIN;
-            UPDATE containers SET spec = new_spec(spec, submitted_priority, retries, batch);
-            ALTER TABLE attempts ADD COLUMN image_digest TEXT NOT NULL DEFAULT '';
-            PRAGMA user_version = 2;
-            """
-        )
+revision = "2"
+down_revision = "1"
+
+
+def upgrade() -> None:
+    sqlite = op.get_bind().connection.driver_connection
+    assert isinstance(sqlite, sqlite3.Connection)
+    sqlite.create_function("new_spec", 4, _new_spec)
+    op.execute("UPDATE containers SET spec = new_spec(spec, submitted_priority, retries, batch)")
+    op.execute("ALTER TABLE attempts ADD COLUMN image_digest TEXT NOT NULL DEFAULT ''")
 
 
 def _new_spec(stored: str, priority: int, retries: int, batch: str) -> str:

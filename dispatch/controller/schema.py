@@ -1,0 +1,188 @@
+"""The tables. A change here needs a migration, and a new VERSION.
+
+Money is in billionths of a dollar, so that sums are exact. "Uptime" is how long the service has
+run on this database, by the monotonic clock: unlike the date, it never jumps.
+"""
+
+from typing import Any
+
+import sqlalchemy as sa
+from sqlalchemy import Column, ForeignKey, Index, Table
+
+from dispatch.controller.sql import Int, Real, Text
+
+VERSION = 3
+
+metadata = sa.MetaData()
+
+
+def _key(name: str, type_: Any, *references: ForeignKey) -> Column[Any]:
+    return Column(name, type_, *references, primary_key=True, autoincrement=False)
+
+
+def _required(name: str, type_: Any, default: str | None = None) -> Column[Any]:
+    return Column(name, type_, nullable=False, server_default=default)
+
+
+def _part_of(parent: str) -> ForeignKey:
+    return ForeignKey(f"{parent}.id", ondelete="CASCADE")
+
+
+alembic_version = Table("alembic_version", metadata, _key("version_num", sa.String(32)))
+
+counters = Table(
+    "counters",
+    metadata,
+    _required("cluster_id", Text),  # as at creation, so that UUIDs stay in order
+    _required("submitted", Int, "0"),
+    _required("revision", Int, "0"),
+    _required("uptime", Real, "0"),
+)
+
+# A copy of credentials.json. Only PostgreSQL has one, for a standby, and so do backups.
+credentials = Table("credentials", metadata, _required("content", Text))
+
+containers = Table(
+    "containers",
+    metadata,
+    _key("id", Int),
+    Column("uuid", Text, nullable=False, unique=True),
+    _required("revision", Int),
+    _required("state", Text, "Queued"),
+    _required("priority", Int),
+    _required("submitted_priority", Int),
+    _required("retries", Int),
+    _required("lock_count", Int, "0"),
+    _required("failures", Int, "0"),
+    _required("losses", Int, "0"),
+    _required("failed_starts", Int, "0"),
+    _required("unmet_dependencies", Int, "0"),
+    _required("failed_dependencies", Int, "0"),
+    _required("error", Text, ""),
+    Column("ending", Text),  # JSON: cause, exit_code, detail
+    Column("exit_code", Int),
+    _required("created_at", Text),
+    _required("modified_at", Text),
+    Column("started_at", Text),
+    Column("finished_at", Text),
+    _required("submitted_uptime", Real),
+    Column("finished_uptime", Real),
+    Column("array_id", Int),
+    _required("name", Text, ""),
+    _required("batch", Text),
+    _required("spec", Text),  # JSON; blank for a member of an array, which shares the array's
+)
+_c = containers.c
+_finished = _c.finished_uptime.is_not(None)
+Index("containers_by_revision", _c.revision, _c.state)
+Index("containers_by_state", _c.state, _c.unmet_dependencies, _c.priority.desc(), _c.uuid)
+Index("containers_by_batch", _c.batch, _c.uuid, _c.state, _c.exit_code)
+Index(
+    "containers_by_finish", _c.finished_uptime, sqlite_where=_finished, postgresql_where=_finished
+)
+
+# The members of an array are `size` containers with consecutive ids, from the array's own id.
+arrays = Table(
+    "arrays",
+    metadata,
+    _key("id", Int),
+    _required("size", Int),
+    _required("first_index", Int),
+    _required("succeeded", Int, "0"),
+    _required("failed", Int, "0"),
+    _required("spec", Text),
+)
+
+# The containers from `first_id` to `last_id` wait for either one container or one whole array.
+dependencies = Table(
+    "dependencies",
+    metadata,
+    Column("container", Int, _part_of("containers"), index=True),
+    Column("array_id", Int, _part_of("arrays"), index=True),
+    _required("first_id", Int),
+    _required("last_id", Int),
+)
+
+# Kept up to date by every change, so that counting a batch does not mean reading it.
+batch_counts = Table(
+    "batch_counts",
+    metadata,
+    _key("batch", Text),
+    _key("state", Text),
+    _key("failed", Int),  # 0 or 1
+    _required("count", Int),
+    sqlite_with_rowid=False,
+)
+
+submissions = Table(
+    "submissions",
+    metadata,
+    _key("key", Text),
+    _required("digest", Text),
+    _required("first_id", Int),
+    _required("count", Int),
+    _required("uptime", Real),
+    sqlite_with_rowid=False,
+)
+
+attempts = Table(
+    "attempts",
+    metadata,
+    _key("container", Int, _part_of("containers")),
+    _key("number", Int),
+    Column("started_at", Text),
+    Column("finished_at", Text),
+    Column("ending", Text),
+    _required("output_size", Int, "0"),
+    Column("instance", Text),
+    _required("price", Real, "0"),
+    _required("seconds", Real, "0"),
+    _required("charge", Int, "0"),
+    _required("image_digest", Text, ""),
+    sqlite_with_rowid=False,
+)
+
+# In the chunks in which it arrived.
+output = Table(
+    "output",
+    metadata,
+    _key("container", Int, _part_of("containers")),
+    _key("attempt", Int),
+    _key("end_offset", Int),
+    _required("data", sa.LargeBinary),
+)
+
+instances = Table(
+    "instances",
+    metadata,
+    _key("id", Text),
+    _required("type", Text, ""),
+    _required("seconds", Real, "0"),
+    _required("boot_seconds", Real, "0"),
+    _required("metered", Int, "0"),  # up to the last Usage
+    _required("bill", Int, "0"),  # the same, or more if later charges show that it ran on
+    _required("boot", Int, "0"),
+    _required("charges", Int, "0"),  # the sum of its shares
+    _required("heard_uptime", Real),
+    sqlite_with_rowid=False,
+)
+
+shares = Table(
+    "shares",
+    metadata,
+    _key("instance", Text, _part_of("instances")),
+    _key("batch", Text),
+    _required("charges", Int),
+    sqlite_with_rowid=False,
+)
+
+# What pruned instances cost.
+past_costs = Table(
+    "past_costs",
+    metadata,
+    _key("part", Text),  # containers, boot or idle
+    _key("batch", Text),
+    _key("type", Text),
+    _required("cost", Int),
+    sqlite_with_rowid=False,
+)
