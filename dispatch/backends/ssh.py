@@ -76,6 +76,12 @@ class Ssh:
             raise HostUnreachable("the SSH connection was closed")
         return connecting.result()
 
+    def duplicate(self) -> "Ssh":
+        """Another connection to the same VM, which trusts the same host key."""
+        other = Ssh(self.address, self._port, self._user, self._key, self._secret.decode())
+        other._trusted_key = self._trusted_key
+        return other
+
     def close(self) -> None:
         if self._connecting:
             self._connecting.cancel()

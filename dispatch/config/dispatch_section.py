@@ -1,6 +1,7 @@
 """The Dispatch section, which Arvados does not have."""
 
 import os
+import re
 from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
@@ -8,7 +9,7 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, Field, SecretStr
 
-from dispatch.config.fields import Duration, Number, PortNumber, Section, Size, matching
+from dispatch.config.fields import Duration, Names, Number, PortNumber, Section, Size, matching
 from dispatch.model.host import Daemon
 from dispatch.model.resources import Claim, Port
 
@@ -34,6 +35,13 @@ def _not_zero(seconds: float) -> float:
 
 
 Span = Annotated[Duration, AfterValidator(_not_zero)]
+
+
+def _registry_hosts(names: tuple[str, ...]) -> tuple[str, ...]:
+    hosts = tuple(name.lower().removeprefix("https://").rstrip("/") for name in names)
+    if not all(re.fullmatch(r"[a-z0-9-]+(\.[a-z0-9-]+)+(:[0-9]+)?", host) for host in hosts):
+        raise ValueError("expected host names, such as us-docker.pkg.dev, with no path")
+    return hosts
 
 
 def _from_home(path: Path) -> Path:
@@ -104,5 +112,6 @@ class Dispatch(Section):
     retention: Span = 720 * 3600.0
     prepare_image: bool = False
     registry_auth_file: str = ""
+    role_registries: Annotated[Names, AfterValidator(_registry_hosts)] = ()
     secrets: dict[VariableName, SecretStr] = Field({})
     daemons: dict[DaemonName, DaemonEntry] = Field({}, max_length=MAX_DAEMONS)

@@ -15,8 +15,9 @@ from typing import NamedTuple
 from .blame import pull_failure
 from .engine_api import Engine, EngineError, EngineTimeout
 from .files import read_json, write_atomically
-from .logins import LoginError, find_login
+from .logins import Login, LoginError, find_login, registry_of
 from .processes import BOOT
+from .role_logins import role_login
 from .watch import Watch, after
 from .wire import Json, encode
 from .workload import NotStarted
@@ -111,7 +112,7 @@ class ImageFetcher:
     def _pull(self) -> NotStarted | None:
         login, problem = None, self._spec.get("registry_auth_error", "")
         try:
-            login = find_login(self._name, self._spec["registry_auth"])
+            login = self._find_login()
         except LoginError as error:
             problem = str(error)  # the image may be public, so the pull is still worth a try
         stalled = _stall_detector(self._engine.pull_progress, self._spec["start_timeout"])
@@ -124,6 +125,12 @@ class ImageFetcher:
         except EngineError as error:
             return pull_failure(self._name, str(error), login is not None, problem)
         return None
+
+    def _find_login(self) -> Login | None:
+        # The metadata service of a loopback VM would be that of the user's own machine.
+        if self._spec.get("role") and not self._engine.vm.loopback:
+            return role_login(self._spec["role"], registry_of(self._name))
+        return find_login(self._name, self._spec["registry_auth"])
 
     def _check_wanted(self) -> None:
         if self._unwanted():

@@ -10,6 +10,7 @@ from pathlib import Path
 from . import attempts, daemon_files, record
 from .files import size_of
 from .session import send, serve
+from .terminal import serve_terminal
 from .vm import ATTEMPT_NAME, Vm, entries
 from .wire import ENGINE_GRACE, ENGINE_TIMEOUT, Json, Refusal
 
@@ -26,7 +27,8 @@ def report(vm: Vm) -> Json:
 
 def _arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser()
-    parser.add_argument("command", choices=["session", "report"])
+    parser.add_argument("command", choices=["session", "report", "terminal"])
+    parser.add_argument("--attempt", default="")
     parser.add_argument("--state", type=Path, required=True)
     parser.add_argument("--instance-id", default="")
     parser.add_argument("--engine", choices=["process", "docker", "podman"], default="process")
@@ -60,6 +62,8 @@ def main() -> None:
     try:
         if given.command == "report":
             send(report(vm))
+        elif given.command == "terminal":
+            serve_terminal(vm, given.attempt)
         else:
             serve(vm, given.gpus, 0.0 if loopback else given.orphan_timeout)
     except (Refusal, OSError) as error:

@@ -5,6 +5,7 @@ import pytest
 
 from dispatch.model.resources import Request
 from tests.runner.bench import Bench
+from tests.runner.metadata import metadata  # noqa: F401
 from tests.support.docker import running_docker
 from tests.support.podman import running_podman
 from tests.support.sshd import make_sshd  # noqa: F401

@@ -7,6 +7,7 @@ import platform
 import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import parse_qs
 
 LOGIN = base64.b64encode(b"team:marked-password").decode()
 OCI = "application/vnd.oci.image"
@@ -82,6 +83,19 @@ def registry(layer):
 
         do_HEAD = do_GET
 
+        def do_POST(self):
+            """As Azure's registry, it gives its password in exchange for an identity's token."""
+            form = parse_qs(self.rfile.read(int(self.headers["Content-Length"])).decode())
+            expected = {
+                "grant_type": ["access_token"],
+                "service": [served.address],
+                "access_token": ["identity-token"],
+            }
+            if (self.path, form) == ("/oauth2/exchange", expected):
+                self.answer(200, b'{"refresh_token": "role-token"}')
+            else:
+                self.refuse(401, "UNAUTHORIZED", "authentication required")
+
         def refuse(self, status, code, message):
             self.answer(
                 status, json.dumps({"errors": [{"code": code, "message": message}]}).encode()
@@ -95,7 +109,7 @@ def registry(layer):
             self.send_header("Retry-After", "0")  # or podman itself waits for half a minute
             self.send_header("Content-Length", str(len(body)))
             self.end_headers()
-            if self.command == "GET":
+            if self.command != "HEAD":
                 self.wfile.write(body)
 
         def handle(self):

@@ -9,10 +9,12 @@ from dispatch.runner import gpus
 from dispatch.runner.blame import pull_failure
 from dispatch.runner.container_options import options_of
 from dispatch.runner.docker import Docker
-from dispatch.runner.logins import find_login
+from dispatch.runner.logins import LoginError, find_login
 from dispatch.runner.podman import Podman
+from dispatch.runner.role_logins import role_login
 from dispatch.runner.vm import Vm
 from dispatch.runner.workload import NotStarted
+from tests.runner.metadata import REGION
 
 
 def options(vm, gpus=(), ports=(), mounts=()):
@@ -139,3 +141,14 @@ def test_a_login_goes_only_to_its_own_registry(image, user):
     }
     expected = user and {"username": user, "password": "p:w"}
     assert find_login(image, json.dumps({"auths": auths})) == expected
+
+
+def test_ecr_gives_a_login_for_a_request_signed_with_the_instance_profile(metadata):
+    registry = f"111122223333.dkr.ecr.{REGION}.amazonaws.com"
+    assert role_login("ec2", registry) == {"username": "AWS", "password": "role-token"}
+
+    with pytest.raises(LoginError, match="is not a registry of ECR"):
+        role_login("ec2", "reg.example")
+    metadata.has_role = False
+    with pytest.raises(LoginError, match="answered 404: has the VM a role"):
+        role_login("ec2", registry)

@@ -1,5 +1,6 @@
 """Pulls by both real engines, from a registry on loopback."""
 
+import base64
 import json
 from contextlib import suppress
 
@@ -42,8 +43,12 @@ def make_trusting_vm(engine, make_vm, registry, auth, tmp_path):
     conf = tmp_path / "registries.conf"
     conf.write_text(f'[[registry]]\nlocation = "{registry.address}"\ninsecure = true\n')
 
-    def make(**options):
-        environment = {"CONTAINERS_REGISTRIES_CONF": conf, "DOCKER_CONFIG": tmp_path}
+    def make(environment=(), **options):
+        environment = {
+            "CONTAINERS_REGISTRIES_CONF": conf,
+            "DOCKER_CONFIG": tmp_path,
+            **dict(environment),
+        }
         options = {"RegistryAuthFile": auth, **options}
         return make_vm(engine=engine.name, environment=environment, **options)
 
@@ -142,6 +147,57 @@ async def test_the_vms_own_credential_helper_is_asked(
     vm.install("docker-credential-own", f"[ $(cat) = {registry.address} ] && echo '{answer}'")
 
     assert (await vm.run("true", request=private))[0] == SUCCESS
+
+
+@pytest.fixture
+def make_vm_with_role(make_trusting_vm, metadata):
+    def make(driver, registries, address=""):
+        environment = {**metadata.variables, "DISPATCH_LOOPBACK_ADDRESS": address}
+        return make_trusting_vm(environment, cloud={"Driver": driver}, RoleRegistries=registries)
+
+    return make
+
+
+@pytest.mark.parametrize(
+    ("driver", "user"),
+    [("gce", "oauth2accesstoken"), ("azure", "00000000-0000-0000-0000-000000000000")],
+)
+async def test_a_vm_logs_in_with_its_role_and_waits_while_it_has_none(
+    make_vm_with_role,
+    metadata,
+    registry,
+    private,
+    driver,
+    user,
+):
+    async def runs():
+        return (await vm.run("true", request=private))[0] == SUCCESS
+
+    registry.login = base64.b64encode(f"{user}:role-token".encode()).decode()
+    vm = make_vm_with_role(driver, registry.address)
+
+    metadata.has_role = False
+    ending, _ = await vm.run("true", request=private)
+    assert (ending.cause, "has the VM a role" in ending.detail) == (Cause.SERVICE_UNAVAILABLE, True)
+
+    metadata.has_role = True
+    await eventually(runs)
+    assert vm.places_with("role-token") == []
+
+
+async def test_a_role_is_never_tried_unless_named_nor_on_loopback(
+    make_vm_with_role,
+    metadata,
+    registry,
+    private,
+):
+    for vm in (
+        make_vm_with_role("gce", "another.example"),
+        make_vm_with_role("loopback", registry.address),
+        make_vm_with_role("gce", registry.address, address="127.0.0.1"),
+    ):
+        assert (await vm.run("true", request=private, pull="always"))[0] == SUCCESS
+    assert metadata.requests == 0
 
 
 async def test_a_stalled_pull_is_the_registrys_fault(make_trusting_vm, registry):

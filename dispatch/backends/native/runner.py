@@ -2,13 +2,13 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, closing
 from pathlib import Path
 
 from dispatch.backends.native import runner_messages as messages
 from dispatch.backends.native import runner_package as package
 from dispatch.backends.native.runner_channel import RunnerAbsent, RunnerChannel
-from dispatch.backends.ssh import Ssh
+from dispatch.backends.ssh import Channel, Ssh
 from dispatch.cloud.first_boot import readiness_command
 from dispatch.config.settings import Settings
 from dispatch.model.cloud import Price
@@ -32,6 +32,7 @@ class RunnerHost:
         *,
         read_only: bool = False,
     ) -> None:
+        self.vm_id = vm_id
         self._ssh = ssh
         self._settings = settings
         self._flags = _session_flags(settings, vm_id, instance_type)
@@ -87,6 +88,19 @@ class RunnerHost:
     async def stop_daemon(self, name: str) -> None:
         await self._ask("stop_daemon", name)
 
+    @asynccontextmanager
+    async def terminal(self, attempt: Attempt | None) -> AsyncIterator[Channel]:
+        """A channel to runner/terminal.py, for a container or else for the VM itself.
+
+        It has a connection of its own, so that a user's traffic cannot hold up probes.
+        """
+        if self._channel is None:
+            async with self._session():  # which deploys the runner
+                pass
+        flags = [*self._flags, f"--attempt={messages.name_of(attempt) if attempt else ''}"]
+        with closing(self._ssh.duplicate()) as ssh:
+            yield await ssh.open(package.runner_command("terminal", flags))
+
     def close(self) -> None:
         if self._channel:
             self._channel.close()
@@ -120,7 +134,7 @@ class RunnerHost:
 
     async def _open(self) -> RunnerChannel:
         """Nothing is sent before the greeting, so a session that starts late has nothing to do."""
-        command = package.session_command(self._flags)
+        command = package.runner_command("session", self._flags)
         channel = RunnerChannel(await self._ssh.open(command), self._news.set)
         try:
             await channel.greeted()

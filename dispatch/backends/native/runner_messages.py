@@ -23,6 +23,7 @@ from dispatch.model.host import (
 )
 from dispatch.model.resources import Claim
 from dispatch.model.text import printable
+from dispatch.runner.logins import registry_of
 from dispatch.runner.vm import ATTEMPT_NAME, DAEMON_NAME
 from dispatch.runner.wire import ENGINE_TIMEOUT, OUTPUT_PIECE, Json
 
@@ -55,6 +56,7 @@ def container_spec(launch: Launch, job: Job, settings: Settings) -> Json:
         **_spec(job.command, environment, job.mounts, launch.claim),
         "engine": engine_of(settings),
         "image": launch.request.image,
+        "role": _role_for(launch.request.image, settings),
         "millicores": launch.request.millicores,
         "ram": launch.request.ram,
         "read_only_mounts": _mounts(job.read_only_mounts),
@@ -76,6 +78,7 @@ def daemon_spec(daemon: Daemon, settings: Settings) -> Json:
         **_spec(daemon.command, environment, daemon.mounts, daemon.claim),
         "engine": engine_of(settings) if daemon.image else "process",
         "image": daemon.image,
+        "role": _role_for(daemon.image, settings),
         "millicores": daemon.claim.millicores,
         "ram": daemon.claim.ram,
         "version": daemon.version,
@@ -99,6 +102,13 @@ def _spec(
         "mounts": _mounts(mounts),
         "claim": _CLAIM.dump_python(claim, mode="json"),
     }
+
+
+def _role_for(image: str, settings: Settings) -> str:
+    """The cloud whose metadata service gives the login for that image; blank if none does."""
+    cloud = settings.containers.cloud_vms.driver
+    named = registry_of(image) in settings.dispatch.role_registries
+    return cloud if named and cloud != "loopback" else ""
 
 
 def _mounts(mounts: Sequence[tuple[str, str]]) -> list[tuple[str, str]]:

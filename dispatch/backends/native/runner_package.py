@@ -11,7 +11,7 @@ from importlib import resources
 from dispatch.runner.vm import FORMAT
 
 DIRECTORY = "/var/lib/dispatch-runner"
-ABSENT = 44  # the exit status of a session command that does not find this runner
+ABSENT = 44  # the exit status of a command that does not find this runner
 _PYTHON = "python3 -I -S -B"
 
 
@@ -49,10 +49,10 @@ def _shell(*lines: str, arguments: Sequence[str] = ()) -> str:
     return shlex.join(["sh", "-c", "; ".join(lines), "runner", *arguments])
 
 
-def session_command(flags: Sequence[str]) -> str:
+def runner_command(action: str, flags: Sequence[str]) -> str:
     return _shell(
         f"{_is_whole(_path())} || exit {ABSENT}",
-        f'exec {_PYTHON} {_path()} session --state {DIRECTORY} "$@"',
+        f'exec {_PYTHON} {_path()} {action} --state {DIRECTORY} "$@"',
         arguments=flags,
     )
 

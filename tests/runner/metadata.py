@@ -1,0 +1,93 @@
+"""The three clouds' metadata services, and ECR's API, as one fake on loopback."""
+
+import base64
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import parse_qs, urlsplit
+
+import pytest
+from botocore.auth import SigV4Auth
+from botocore.awsrequest import AWSRequest
+from botocore.credentials import Credentials
+from botocore.session import get_session
+
+KEYS = {"AccessKeyId": "role-key", "SecretAccessKey": "role-secret", "Token": "role-session"}
+ROLES = "/latest/meta-data/iam/security-credentials/"
+REGION = "eu-west-1"
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        url, headers = urlsplit(self.path), self.headers
+        in_session = headers["X-aws-ec2-metadata-token"] == "imds-session"
+        if url.path == ROLES and in_session:
+            self.answer("worker")
+        elif url.path == f"{ROLES}worker" and in_session:
+            self.answer(json.dumps(KEYS))
+        elif url.path == "/computeMetadata/v1/instance/service-accounts/default/token":
+            self.answer(headers["Metadata-Flavor"] == "Google" and '{"access_token": "role-token"}')
+        elif url.path == "/metadata/identity/oauth2/token":
+            asked = headers["Metadata"] == "true" and {"api-version", "resource"} <= {
+                *parse_qs(url.query)
+            }
+            self.answer(asked and '{"access_token": "identity-token"}')
+        else:
+            self.answer(None)
+
+    def do_PUT(self):
+        asked = self.headers["X-aws-ec2-metadata-token-ttl-seconds"]
+        self.answer(self.path == "/latest/api/token" and asked and "imds-session")
+
+    def do_POST(self):
+        """It takes only what botocore would have named and signed the same way."""
+        body = self.rfile.read(int(self.headers["Content-Length"]))
+        signed = {
+            name: value
+            for name, value in self.headers.items()
+            if name.lower().startswith(("x-amz-", "content-type"))
+        }
+        request = AWSRequest("POST", f"http://{self.headers['Host']}{self.path}", signed, body)
+        request.context["timestamp"] = self.headers["X-Amz-Date"]
+        signer = SigV4Auth(Credentials(*KEYS.values()), "ecr", REGION)
+        text = signer.string_to_sign(request, signer.canonical_request(request))
+        signer._inject_signature_to_request(request, signer.signature(text, request))
+        prefix = get_session().get_service_model("ecr").metadata["targetPrefix"]
+        expected = [
+            request.headers["Authorization"],
+            f"{prefix}.GetAuthorizationToken",
+            KEYS["Token"],
+        ]
+        sent = [
+            self.headers[it] for it in ("Authorization", "X-Amz-Target", "X-Amz-Security-Token")
+        ]
+        token = {"authorizationToken": base64.b64encode(b"AWS:role-token").decode()}
+        self.answer(sent == expected and json.dumps({"authorizationData": [token]}))
+
+    def answer(self, text):
+        self.server.requests += 1
+        self.send_response(200 if text and self.server.has_role else 404)
+        self.end_headers()
+        self.wfile.write((text or "").encode())
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def metadata(monkeypatch):
+    """Its `variables` point every cloud at it. They are set for this process too."""
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        host = f"127.0.0.1:{server.server_port}"
+        server.has_role, server.requests = True, 0
+        server.variables = {
+            "AWS_EC2_METADATA_SERVICE_ENDPOINT": f"http://{host}",
+            "AWS_ENDPOINT_URL_ECR": f"http://{host}",
+            "AZURE_POD_IDENTITY_AUTHORITY_HOST": f"http://{host}",
+            "GCE_METADATA_HOST": host,
+        }
+        for name, value in server.variables.items():
+            monkeypatch.setenv(name, value)
+        threading.Thread(target=server.serve_forever, args=[0.05]).start()
+        yield server
+        server.shutdown()
