@@ -27,21 +27,21 @@ kill $!
 class Runner:
     def __init__(self) -> None:
         self._attempts: dict[str, Record] = {}
-        self._edition = 0
+        self._sequence = 0
 
     async def converse(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self._writer, self._announced = writer, True
         writer.write(encode({"id": 0, "result": None}))
         while line := await reader.readline():
             request = decode(line)
-            writer.write(encode({"id": request["id"], "result": self._carry_out(request)}))
+            writer.write(encode({"id": request["id"], "result": self._handle(request)}))
 
-    def _carry_out(self, request: Json) -> Json | None:
+    def _handle(self, request: Json) -> Json | None:
         match request:
             case {"op": "probe"}:
                 self._announced = False
                 processes = [describe(name, known, 0) for name, known in self._attempts.items()]
-                return {"report": {"processes": processes}, "edition": self._edition}
+                return {"report": {"processes": processes}, "sequence": self._sequence}
             case {"op": "start", "name": name, "spec": {"command": ["sleep", seconds]} as spec}:
                 now = time.monotonic()
                 self._attempts[name] = Record(BOOT, now, spec["claim"], started=now)
@@ -61,8 +61,8 @@ class Runner:
     def _announce(self) -> None:
         if not self._announced and not self._writer.is_closing():
             self._announced = True
-            self._edition += 1
-            self._writer.write(encode({"news": self._edition}))
+            self._sequence += 1
+            self._writer.write(encode({"news": self._sequence}))
 
 
 def serve(listener: socket.socket) -> None:

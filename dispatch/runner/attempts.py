@@ -12,23 +12,22 @@ from pathlib import Path
 
 from . import record
 from .daemon_files import describe_all
-from .detach import open_fifo, ring, start_supervisor
-from .files import remove_tree, size_of
+from .detach import OUTPUT, StatusFifos, open_fifo, start_supervisor, wake
+from .files import append_line, read, remove_tree, size_of
 from .processes import BOOT, Identity
-from .pulses import Pulses
 from .record import Ending, Record
-from .spares import Spares
 from .supervisor import supervise
-from .tombstones import Tombstones
+from .supervisor_pool import SupervisorPool
 from .vm import ATTEMPT_NAME, Vm, entries
 from .wire import OUTPUT_PIECE, Json, Refusal
 
-# A log daemon finds files by looking now and then, and a short container is collected at once.
-OUTPUT_LINGERS = 120.0
+# A log daemon scans for new files only now and then, and would miss those of short containers.
+OUTPUT_RETENTION = 120.0
+GENERATION = 10_000  # tombstones in one file
 
 
 def describe(name: str, known: Record, output_size: int) -> Json:
-    """A Process."""
+    """The fields of a model.host.Process."""
     uuid, _, number = name.rpartition(".")
     if known.exited:
         phase, seconds = "exited", known.seconds
@@ -50,13 +49,41 @@ def describe(name: str, known: Record, output_size: int) -> Json:
     }
 
 
+class Tombstones:
+    """Attempts that must not start any more. Old ones are dropped by count, not by any clock."""
+
+    def __init__(self, state: Path) -> None:
+        self._path = state / "tombstones"
+        self._old_path = state / "tombstones.old"
+        self._names = set(read(self._path).split())
+        self._old_names = set(read(self._old_path).split())
+
+    def __contains__(self, name: str) -> bool:
+        return name.encode() in self._names or name.encode() in self._old_names
+
+    def add(self, name: str) -> None:
+        if name in self:
+            return
+        # A full disk must not prevent the collection that frees it.
+        with suppress(OSError):
+            if len(self._names) >= GENERATION:
+                self._old_names, self._names = self._names, set()
+                self._path.replace(self._old_path)
+            append_line(self._path, name.encode())
+        self._names.add(name.encode())
+
+
 class Attempts:
     def __init__(
-        self, vm: Vm, pulses: Pulses, spares: Spares, announce: Callable[[], None]
+        self,
+        vm: Vm,
+        status_fifos: StatusFifos,
+        supervisors: SupervisorPool,
+        announce: Callable[[], None],
     ) -> None:
         self._vm = vm
-        self._pulses = pulses
-        self._spares = spares
+        self._status_fifos = status_fifos
+        self._supervisors = supervisors
         self._announce = announce
         self._tombstones = Tombstones(vm.state)
         self._known: dict[str, tuple[Record, int]] = {}
@@ -69,13 +96,13 @@ class Attempts:
             else:
                 self._refresh(directory.name)
         collected = [path for path in vm.outputs.glob("*.log") if path.stem not in self._known]
-        self._lingering = deque((time.monotonic() + OUTPUT_LINGERS, path) for path in collected)
+        self._expiring = deque((time.monotonic() + OUTPUT_RETENTION, path) for path in collected)
 
     def describe(self) -> list[Json]:
         for name in list(self._unwatched):
             self._refresh(name)
-        while self._lingering and self._lingering[0][0] <= time.monotonic():
-            self._lingering.popleft()[1].unlink(missing_ok=True)
+        while self._expiring and self._expiring[0][0] <= time.monotonic():
+            self._expiring.popleft()[1].unlink(missing_ok=True)
         return [describe(name, *known) for name, known in self._known.items()]
 
     def start(self, name: str, spec: Json) -> None:
@@ -84,19 +111,19 @@ class Attempts:
             raise Refusal(f"attempt {name} was stopped or collected before")
         if known:
             return
-        self._check_alone(name, spec["claim"])
+        self._check_conflicts(name, spec["claim"])
         directory = self._vm.attempts / name
         facts = {key: spec[key] for key in ("claim", "engine", "time_limit", "stop_timeout")}
         try:
             directory.mkdir()
             record.add(directory, boot=BOOT, accepted=time.monotonic(), **facts)
-            self._spares.assign(name, spec)
+            self._supervisors.assign(name, spec)
         except OSError:
             remove_tree(directory)
             raise
         self._refresh(name)
 
-    def _check_alone(self, name: str, claim: Json) -> None:
+    def _check_conflicts(self, name: str, claim: Json) -> None:
         uuid = name.rpartition(".")[0]
         holders = {
             other: known.claim for other, (known, _) in self._known.items() if not known.exited
@@ -118,7 +145,7 @@ class Attempts:
         known, _ = self._known[name]
         if not known.exited and not known.cancelled:
             record.add(self._vm.attempts / name, cancelled=True)
-        ring(self._vm.attempts / name)
+        wake(self._vm.attempts / name)
         self._refresh(name)
 
     def output(self, name: str, offset: int) -> bytes:
@@ -139,7 +166,7 @@ class Attempts:
             return
         remove_tree(self._vm.attempts / name)
         if any(self._vm.daemons.iterdir()):
-            self._lingering.append((time.monotonic() + OUTPUT_LINGERS, self._vm.output(name)))
+            self._expiring.append((time.monotonic() + OUTPUT_RETENTION, self._vm.output(name)))
         else:
             self._vm.output(name).unlink(missing_ok=True)
 
@@ -148,21 +175,21 @@ class Attempts:
         if name := self._orphans.pop(pid, None):
             with suppress(OSError):
                 record.add(self._vm.attempts / name, status=status)
-            ring(self._vm.attempts / name)
+            wake(self._vm.attempts / name)
 
     def _refresh(self, name: str) -> None:
         directory = self._vm.attempts / name
         try:
             known = self._load_supervised(directory)
             if name not in self._pipes and not known.exited:
-                # Never read, but a FIFO that nobody holds drops what a dead supervisor left in it.
-                self._pipes[name] = open_fifo(directory / "pipe", os.O_RDONLY | os.O_NONBLOCK)
+                # Held but never read: a FIFO loses unread output when its last holder dies.
+                self._pipes[name] = open_fifo(directory / OUTPUT, os.O_RDONLY | os.O_NONBLOCK)
             self._unwatched.discard(name)
         except OSError:  # out of processes or inodes, perhaps; each probe tries again
             known = record.load(directory)
             self._unwatched.add(name)
         if known.exited:
-            self._pulses.forget(directory)
+            self._status_fifos.forget(directory)
             if name in self._pipes:
                 os.close(self._pipes.pop(name))
             self._orphans = {pid: other for pid, other in self._orphans.items() if other != name}
@@ -173,9 +200,9 @@ class Attempts:
             self._announce()
 
     def _load_supervised(self, directory: Path) -> Record:
-        on_pulse = partial(self._refresh, directory.name)
+        on_change = partial(self._refresh, directory.name)
         while True:
-            supervised = self._pulses.supervised(directory, on_pulse)
+            supervised = self._status_fifos.supervised(directory, on_change)
             known = record.load(directory)
             if supervised or known.exited:
                 return known

@@ -20,6 +20,7 @@ from .blame import start_failure
 from .container_options import SCRATCH, options_of
 from .docker import Docker
 from .engine_api import Engine, EngineDown, EngineError, EngineTimeout, State
+from .event_loop import EventLoop, Result, Streak, after
 from .files import append_line, read_json, remove_tree
 from .images import ImageFetcher, check_name
 from .podman import Podman
@@ -27,7 +28,6 @@ from .processes import Identity, identify, in_cgroup, parent_of
 from .record import Ending
 from .relay import relay
 from .vm import Vm
-from .watch import Result, Streak, Watch, after
 from .wire import Json, encode
 from .workload import GOING_DOWN, MARKER, NotStarted, Workload, ending_of
 
@@ -42,14 +42,14 @@ def container_name(directory: Path) -> str:
 
 
 class Container(Workload):
-    def __init__(self, vm: Vm, directory: Path, watch: Watch) -> None:
-        super().__init__(vm, directory, watch)
-        self._engine: Engine = Docker(vm) if vm.engine == "docker" else Podman(vm, directory, watch)
-        self._engine.wait = watch.wait_for
+    def __init__(self, vm: Vm, directory: Path, loop: EventLoop) -> None:
+        super().__init__(vm, directory, loop)
+        self._engine: Engine = Docker(vm) if vm.engine == "docker" else Podman(vm, directory, loop)
+        self._engine.wait = loop.wait_for
         self._name = container_name(directory)
         self._notes_file = directory / "container"
         self._notes: Json = {}
-        self._created = False  # or it may have been
+        self._created = False  # true as soon as we have asked for that
         self._signalled = False  # by us
         self._ending: Ending | None = None
         self._time_to_ask = after(0)
@@ -58,7 +58,7 @@ class Container(Workload):
     def prepare(self, spec: Json, unwanted: Callable[[], bool]) -> None:
         check_name(spec["image"])
         options = options_of(self.vm, spec, self.scratch, self._variables(spec))
-        fetcher = ImageFetcher(self._engine, self.watch, spec, unwanted)
+        fetcher = ImageFetcher(self._engine, self.loop, spec, unwanted)
         try:
             image = self._through_a_restart(fetcher.fetch, unwanted)
         except EngineDown as error:
@@ -122,17 +122,15 @@ class Container(Workload):
             held = [stack.enter_context(stream).fileno() for stream in streams]
             if running and self._engine.inspect(self._name).ended:
                 return  # Docker would keep the attachment open, for the container's next start
-            work = partial(
-                relay, self._engine, attached, facts, self.watch.output, self._notes_file
-            )
-            self.child = self.watch.fork(work, self.vm.crash_log, attached.fileno(), *held)
+            work = partial(relay, self._engine, attached, facts, self.loop.output, self._notes_file)
+            self.child = self.loop.fork(work, self.vm.crash_log, attached.fileno(), *held)
         self._note(relay=identify(self.child.pid), gap_marked=False)
 
     def _note_processes(self, state: State) -> None:
         # The pid may be of another pid namespace, or another machine's, as with Docker Desktop.
         if state.pid and in_cgroup(state.id, [state.pid]):
             self._note(init=identify(state.pid), monitor=parent_of(state.pid))
-            self.watch.wake_at_end_of(self._process("monitor"))
+            self.loop.wake_at_end_of(self._process("monitor"))
 
     def adopt(self, main: Identity | None) -> None:
         self._created = True
@@ -141,11 +139,11 @@ class Container(Workload):
             super().adopt(main)
         elif "init" not in self._notes:
             self._confirm_start()
-        self.watch.wake_at_end_of(self._process("monitor"))
+        self.loop.wake_at_end_of(self._process("monitor"))
 
     def check(self, command: Sequence[str], give_up: Callable[[], bool]) -> Result:
         # Not by the API, through which podman keeps a process for five minutes after each check.
-        return self.watch.run([self.vm.engine, "exec", self._name, *command], os.environ, give_up)
+        return self.loop.run([self.vm.engine, "exec", self._name, *command], os.environ, give_up)
 
     def finished(self) -> bool:
         return self.gone()
@@ -157,7 +155,7 @@ class Container(Workload):
 
     def _look(self) -> Ending | None:
         """How it ended; None while any of it may be running."""
-        # In this order, since a monitor that is well exits just after its container.
+        # Checked in this order, since a healthy monitor exits just after its container does.
         if self._has_died("monitor") and self._is_alive("init"):
             self._abandon(f"{self.vm.engine}'s monitor of it was killed")
         if self._relaying():
@@ -230,7 +228,7 @@ class Container(Workload):
 
     def _mark_gap(self) -> None:
         if not self._notes.get("gap_marked"):
-            self.watch.mark(f"output may be missing here: the link to {self.vm.engine} broke")
+            self.loop.mark(f"output may be missing here: the link to {self.vm.engine} broke")
             self._note(gap_marked=True)
 
     def signal(self, number: int) -> None:
@@ -262,7 +260,7 @@ class Container(Workload):
             with suppress(EngineDown, EngineError):
                 self._through_a_restart(partial(self._engine.remove, self._name))
         self._engine.close()
-        self.watch.wake_at_end_of(None)
+        self.loop.wake_at_end_of(None)
         with suppress(OSError):
             self._notes_file.unlink()
         remove_tree(self.directory / "auth")  # where release 0.1 kept a login during a pull
@@ -278,14 +276,14 @@ class Container(Workload):
             except EngineTimeout:
                 raise
             except EngineDown:
-                if down.lasts(True, self.vm.engine_grace) or unwanted() or self.watch.terminated:
+                if down.lasts(True, self.vm.engine_grace) or unwanted() or self.loop.terminated:
                     raise
-            self.watch.pause(RETRY_PAUSE)
+            self.loop.pause(RETRY_PAUSE)
 
     def _relaying(self) -> bool:
         if self.child:
             return self.child.status is None
-        return not self.strays.gone() if self.strays else self._is_alive("relay")
+        return not self.unsupervised.gone() if self.unsupervised else self._is_alive("relay")
 
     def _stop_relay(self) -> None:
         if process := self._process("relay"):

@@ -10,68 +10,68 @@ from functools import partial
 from pathlib import Path
 
 from .daemon_files import target
-from .detach import Link
+from .detach import Fifos
 from .engines import await_stop, kill, make_workload
+from .event_loop import EventLoop, after
 from .files import flush, read_json, write_atomically
 from .output import RotatingOutput
 from .processes import Identity, identify
 from .vm import Vm
-from .watch import Watch, after
 from .wire import Json, encode
 from .workload import NotStarted, Workload
 
-FIRST_BACK_OFF = 0.5
-LONGEST_BACK_OFF = 60.0
+FIRST_BACKOFF = 0.5
+MAX_BACKOFF = 60.0
 READY_COMMAND_TIMEOUT = 30.0
 SHOWN_OUTPUT = 400
-# A program that is about to fail on its arguments or its config is also running, for a moment.
+# A daemon must run this long to count as ready, since a bad config takes a moment to make it exit.
 SETTLE = 0.5
 SETTLE_AFTER_UPDATE = 2.0
 
 
-def keep_running(vm: Vm, directory: Path, link: Link) -> None:
-    supervisor = DaemonSupervisor(vm, directory, link)
+def keep_running(vm: Vm, directory: Path, fifos: Fifos) -> None:
+    supervisor = DaemonSupervisor(vm, directory, fifos)
     supervisor.clear_leftovers()
     supervisor.run()
 
 
 class DaemonSupervisor:
-    def __init__(self, vm: Vm, directory: Path, link: Link) -> None:
+    def __init__(self, vm: Vm, directory: Path, fifos: Fifos) -> None:
         self._vm = vm
         self._directory = directory
-        self._watch = Watch(directory, link, RotatingOutput(directory / "output.log"))
+        self._loop = EventLoop(directory, fifos, RotatingOutput(directory / "output.log"))
         self._status = read_json(directory / "status")
         self._target = target(directory, self._status)
 
     def clear_leftovers(self) -> None:
-        """Ends what a killed supervisor, or an earlier boot, left. Nobody could see that die."""
+        """Ends a copy that a killed supervisor or an earlier boot left: we cannot supervise it."""
         if engine := self._status.get("engine"):
-            workload = make_workload(self._vm, engine, self._directory, self._watch)
+            workload = make_workload(self._vm, engine, self._directory, self._loop)
             main = self._status.get("main")
             workload.adopt(Identity(*main) if main else None)
             self._end(workload, self._status["stop_timeout"])
 
     def run(self) -> None:
-        back_off, failure = FIRST_BACK_OFF, ""
-        while (spec := self._current_target()) and not self._watch.terminated:
-            steady = after(LONGEST_BACK_OFF)
+        backoff, failure = FIRST_BACKOFF, ""
+        while (spec := self._current_target()) and not self._loop.terminated:
+            steady = after(MAX_BACKOFF)
             failure = self._run_once(spec, failure)
             if not failure:
-                back_off = FIRST_BACK_OFF
+                backoff = FIRST_BACKOFF
             elif self._is_update(spec):
                 self._reject(spec, failure)
                 failure = ""
             else:
-                back_off = FIRST_BACK_OFF if steady() else back_off
-                self._publish(detail=f"{failure}; restarting in {back_off:g}s")
-                self._watch.pause(back_off, partial(self._superseded, spec))
-                back_off = min(2 * back_off, LONGEST_BACK_OFF)
-        if not self._watch.terminated:
+                backoff = FIRST_BACKOFF if steady() else backoff
+                self._publish(detail=f"{failure}; restarting in {backoff:g}s")
+                self._loop.pause(backoff, partial(self._superseded, spec))
+                backoff = min(2 * backoff, MAX_BACKOFF)
+        if not self._loop.terminated:
             (self._directory / "proven").unlink(missing_ok=True)
             (self._directory / "status").unlink(missing_ok=True)
 
     def _run_once(self, spec: Json, last_failure: str) -> str:
-        """Returns when nothing of it is left, with what went wrong; empty if it was superseded."""
+        """Returns once all its processes have gone, with what went wrong; empty if superseded."""
         self._publish(
             **{key: spec[key] for key in ("version", "claim", "engine", "stop_timeout")},
             supervisor=identify(os.getpid()),
@@ -79,7 +79,7 @@ class DaemonSupervisor:
             ready=False,
             detail=f"{last_failure}; restarting" if last_failure else "starting",
         )
-        workload = make_workload(self._vm, spec["engine"], self._directory, self._watch)
+        workload = make_workload(self._vm, spec["engine"], self._directory, self._loop)
         try:
             failure = self._follow(workload, spec)
         except (NotStarted, OSError, ValueError) as error:
@@ -98,18 +98,18 @@ class DaemonSupervisor:
         workload.start(spec)
         self._publish(main=workload.main)
         if update or not spec["ready_command"]:
-            self._watch.pause(SETTLE_AFTER_UPDATE if update else SETTLE, over)
+            self._loop.pause(SETTLE_AFTER_UPDATE if update else SETTLE, over)
         interval = 0.05
         while not over() and (problem := self._why_unready(workload, spec)):
             if update and late():
                 return f"it was not ready within {spec['start_timeout']:g}s: {problem}"
             self._publish(detail=problem)
-            self._watch.pause(interval, over)
+            self._loop.pause(interval, over)
             interval = min(1.5 * interval, 1.0)
         if not over():
             self._prove(spec)
         while not over():
-            self._watch.wait()
+            self._loop.wait()
         ending = workload.ending()
         return ending.detail or f"it exited with status {ending.exit_code}"
 
@@ -145,24 +145,24 @@ class DaemonSupervisor:
         self._target = target(self._directory, self._status)
 
     def _end(self, workload: Workload, stop_timeout: float) -> None:
-        if not self._watch.terminated and not workload.finished():
+        if not self._loop.terminated and not workload.finished():
             workload.signal(signal.SIGTERM)
             await_stop(workload, time.monotonic() + stop_timeout)
         kill(workload, lambda: self._publish(detail="it has outlived SIGKILL"))
-        self._watch.copy_output()
+        self._loop.copy_output()
         workload.remove()
 
     def _is_update(self, spec: Json) -> bool:
         return read_json(self._directory / "proven").get("version") not in (None, spec["version"])
 
     def _current_target(self) -> Json:
-        if self._watch.rung:
-            self._watch.rung = False
+        if self._loop.woken:
+            self._loop.woken = False
             self._target = target(self._directory, self._status)
         return self._target
 
     def _superseded(self, spec: Json) -> bool:
-        return self._watch.terminated or self._current_target().get("version") != spec["version"]
+        return self._loop.terminated or self._current_target().get("version") != spec["version"]
 
     def _publish(self, **facts: object) -> None:
         status = {**self._status, **facts}
@@ -174,4 +174,4 @@ class DaemonSupervisor:
         except OSError:
             # Better no status, which reads as not ready, than an old one that says ready.
             (self._directory / "status").unlink(missing_ok=True)
-        self._watch.tell()
+        self._loop.notify()

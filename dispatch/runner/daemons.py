@@ -8,17 +8,16 @@ from functools import partial
 
 from .daemon_files import describe
 from .daemon_supervisor import keep_running
-from .detach import ring, start_supervisor
+from .detach import StatusFifos, start_supervisor, wake
 from .files import read_json, remove_tree, write_atomically
-from .pulses import Pulses
 from .vm import DAEMON_NAME, Vm, entries
 from .wire import Json, encode
 
 
 class Daemons:
-    def __init__(self, vm: Vm, pulses: Pulses, announce: Callable[[], None]) -> None:
+    def __init__(self, vm: Vm, status_fifos: StatusFifos, announce: Callable[[], None]) -> None:
         self._vm = vm
-        self._pulses = pulses
+        self._status_fifos = status_fifos
         self._announce = announce
         self._known: dict[str, Json] = {}
         self._unwatched: set[str] = set()
@@ -34,14 +33,14 @@ class Daemons:
         directory = self._vm.daemons / name
         directory.mkdir(mode=0o700, exist_ok=True)
         write_atomically(directory / "wanted", encode(spec))
-        ring(directory)
+        wake(directory)
         self._refresh(name)
 
     def stop(self, name: str) -> None:
         directory = self._vm.daemons / name
         if directory.exists():
             (directory / "wanted").unlink(missing_ok=True)
-            ring(directory)
+            wake(directory)
             self._refresh(name)
 
     def _refresh(self, name: str) -> None:
@@ -60,7 +59,7 @@ class Daemons:
     def _ensure_supervisor(self, name: str) -> None:
         directory = self._vm.daemons / name
         while directory.exists():
-            if self._pulses.supervised(directory, partial(self._refresh, name)):
+            if self._status_fifos.supervised(directory, partial(self._refresh, name)):
                 return
             if not read_json(directory / "wanted") and not read_json(directory / "status"):
                 remove_tree(directory)

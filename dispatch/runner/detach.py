@@ -1,14 +1,17 @@
-"""Processes that outlive the session, and the FIFOs that tie a supervisor to any later one.
+"""Processes that outlive the session, and the three FIFOs that tie a supervisor to any session.
 
-The supervisor holds all three open. The session writes to `bell` when it has changed a file; the
-supervisor writes to `pulse` when it has, and the end of `pulse` tells of its death, with no pid.
-Output comes through `pipe`. Its writers hold it open for reading too, and so never get SIGPIPE: the
-container of a killed supervisor lives on, and the next supervisor reads on from the same place.
+The supervisor holds all three open.
+
+control: the session writes a byte when it has changed one of the supervisor's files.
+status: the supervisor writes a byte when it has. End of file means that the supervisor has died.
+output: carries what the container prints. Its writers hold it open for reading too, so they never
+get SIGPIPE: a container outlives a killed supervisor, and the next one reads on where that stopped.
 """
 
 from __future__ import annotations
 
 import os
+import selectors
 import signal
 import time
 import traceback
@@ -20,13 +23,14 @@ from typing import NamedTuple
 from .files import write_atomically
 from .vm import Vm
 
-PAUSE_AFTER_CRASH = 2.0
+CRASH_BACKOFF = 2.0
+CONTROL, STATUS, OUTPUT = "bell", "pulse", "pipe"  # their file names, in format 1
 
 
-class Link(NamedTuple):
-    bell: int
-    pulse: int
-    pipe: int
+class Fifos(NamedTuple):
+    control: int
+    status: int
+    output: int
 
 
 def open_fifo(path: Path, flags: int) -> int:
@@ -47,7 +51,7 @@ def detach(work: Callable[[], object], crash_log: Path, keep: tuple[int, ...]) -
     except BaseException:
         with suppress(OSError):
             write_atomically(crash_log, traceback.format_exc().encode())
-        time.sleep(PAUSE_AFTER_CRASH)  # or its replacements would spin
+        time.sleep(CRASH_BACKOFF)  # or replacements that also crash would loop at full speed
     finally:
         os._exit(0)
 
@@ -63,40 +67,66 @@ def _close_all_but(keep: tuple[int, ...]) -> None:
 
 
 @contextmanager
-def opened_link(directory: Path) -> Iterator[Link]:
+def opened_fifos(directory: Path) -> Iterator[Fifos]:
     """The session opens the FIFOs and passes them on, so a new supervisor never seems dead."""
     held: list[int] = []
     try:
-        for name in Link._fields:
+        for name in (CONTROL, STATUS, OUTPUT):
             held.append(open_fifo(directory / name, os.O_RDWR | os.O_NONBLOCK))
-        yield Link(*held)
+        yield Fifos(*held)
     finally:
         for descriptor in held:
             os.close(descriptor)
 
 
-def start_supervisor(vm: Vm, directory: Path, work: Callable[[Link], object]) -> None:
-    with opened_link(directory) as link:
-        detach(lambda: work(link), vm.crash_log, link)
+def start_supervisor(vm: Vm, directory: Path, work: Callable[[Fifos], object]) -> None:
+    with opened_fifos(directory) as fifos:
+        detach(lambda: work(fifos), vm.crash_log, fifos)
 
 
-def ring(directory: Path) -> bool:
-    """Has its supervisor look at its files again. False if it has no supervisor."""
+def wake(directory: Path) -> bool:
+    """Tells the directory's supervisor to read its files again. False if there is none."""
     try:
-        bell = os.open(directory / "bell", os.O_WRONLY | os.O_NONBLOCK)
+        control = os.open(directory / CONTROL, os.O_WRONLY | os.O_NONBLOCK)
     except OSError:
         return False
     with suppress(BlockingIOError, BrokenPipeError):
-        os.write(bell, b".")
-    os.close(bell)
+        os.write(control, b".")
+    os.close(control)
     return True
 
 
 def drain(fifo: int) -> bool:
-    """Empties it. False if nothing holds its other end."""
+    """Empties the FIFO. False if it has no writer."""
     try:
         while os.read(fifo, 4096):
             pass
     except BlockingIOError:
         return True
     return False
+
+
+class StatusFifos:
+    """How the session learns that a supervisor has changed its files, or has died."""
+
+    def __init__(self, selector: selectors.BaseSelector) -> None:
+        self._selector = selector
+        self._open: dict[Path, int] = {}
+
+    def supervised(self, directory: Path, on_change: Callable[[], None]) -> bool:
+        """Whether the directory has a supervisor. If so, a change or its death calls `on_change`.
+
+        Read the directory's files after this call, or a change made in between would be missed.
+        """
+        if directory not in self._open:
+            self._open[directory] = open_fifo(directory / STATUS, os.O_RDONLY | os.O_NONBLOCK)
+            self._selector.register(self._open[directory], selectors.EVENT_READ, on_change)
+        if drain(self._open[directory]):
+            return True
+        self.forget(directory)
+        return False
+
+    def forget(self, directory: Path) -> None:
+        if directory in self._open:
+            self._selector.unregister(self._open[directory])
+            os.close(self._open.pop(directory))

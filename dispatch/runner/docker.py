@@ -11,9 +11,9 @@ from http.client import HTTPResponse
 
 from .container_options import Options
 from .engine_api import Engine, EngineDown, EngineError, GiveUp
+from .event_loop import after
 from .gpus import amd_nodes, nvidia_nodes
 from .logins import Login, as_header
-from .watch import after
 from .wire import Json
 
 DEFAULT_HOST = "unix:///var/run/docker.sock"

@@ -14,10 +14,10 @@ from typing import Any, NamedTuple
 from urllib.parse import urlencode
 
 from .container_options import Options
+from .event_loop import after
 from .files import write_atomically
 from .logins import Login
 from .vm import Vm
-from .watch import after
 from .wire import Json
 
 GiveUp = Callable[[], bool]
@@ -98,12 +98,12 @@ class Engine(ABC):
 
     @abstractmethod
     def follow(self, container: str) -> tuple[list[HTTPResponse], Iterator[Json]]:
-        """Facts about how it ends, to be read once its output has ended, and what they come by.
+        """Returns the streams to keep open, and the facts to read once the output has ended.
 
         The facts are `signalled`, `out_of_memory` and, last, `exit_code`.
         """
 
-    def wait_for_ever(self) -> None:
+    def block_on_reads(self) -> None:
         """For the relay, whose streams may be silent for as long as the container runs."""
         self.wait = lambda descriptor, _: _until_readable(descriptor, -1)
 

@@ -8,23 +8,23 @@ from collections.abc import Callable
 from pathlib import Path
 
 from .container_engine import Container
+from .event_loop import EventLoop, after
 from .process_engine import PlainProcess
 from .vm import Vm
-from .watch import Watch, after
 from .workload import Workload
 
 STUCK_AFTER = 60.0
 
 
-def make_workload(vm: Vm, engine: str, directory: Path, watch: Watch) -> Workload:
+def make_workload(vm: Vm, engine: str, directory: Path, loop: EventLoop) -> Workload:
     kind = PlainProcess if engine == "process" else Container
-    return kind(vm._replace(engine=engine), directory, watch)
+    return kind(vm._replace(engine=engine), directory, loop)
 
 
 def await_stop(workload: Workload, deadline: float) -> None:
     """Gives it until the deadline to obey TERM, unless the VM is going down."""
-    watch = workload.watch
-    watch.pause(deadline - time.monotonic(), lambda: watch.terminated or workload.gone())
+    loop = workload.loop
+    loop.pause(deadline - time.monotonic(), lambda: loop.terminated or workload.gone())
 
 
 def kill(workload: Workload, on_stuck: Callable[[], None]) -> None:
@@ -32,7 +32,7 @@ def kill(workload: Workload, on_stuck: Callable[[], None]) -> None:
     overdue, told = after(STUCK_AFTER), False
     while not workload.gone():
         workload.signal(signal.SIGKILL)
-        workload.watch.pause(5 if told else 0.2, workload.gone)
+        workload.loop.pause(5 if told else 0.2, workload.gone)
         if overdue() and not told:
             on_stuck()
             told = True

@@ -1,4 +1,4 @@
-"""Files that a crash, a reboot or a full disk cannot leave half true."""
+"""Reading and writing files so that a crash, a reboot or a full disk cannot corrupt them."""
 
 from __future__ import annotations
 
@@ -44,7 +44,7 @@ def read(path: Path) -> bytes:
 
 
 def read_json(path: Path) -> Json:
-    """Its lines merged, later over earlier. One that is missing or spoiled says nothing."""
+    """Merges a file of JSON lines, later over earlier. Skips corrupt lines, and a missing file."""
     merged: Json = {}
     for line in filter(None, read(path).splitlines()):
         with suppress(ValueError):

@@ -9,9 +9,9 @@ from pathlib import Path
 from . import gpus
 from .docker import Docker
 from .engine_api import EngineDown, EngineError, EngineTimeout
+from .event_loop import Streak
 from .files import read
 from .vm import Vm
-from .watch import Streak
 
 MIN_FREE_BYTES = 64 * 2**20
 MIN_FREE_INODES = 256
@@ -46,12 +46,12 @@ class Health:
         try:
             Docker(self._vm).ping()
         except EngineTimeout as error:
-            fault, patience = str(error), self._vm.engine_timeout
+            fault, timeout = str(error), self._vm.engine_timeout
         except (EngineDown, EngineError) as error:
-            fault, patience = str(error), self._vm.engine_grace if self._docker_was_up else 0
+            fault, timeout = str(error), self._vm.engine_grace if self._docker_was_up else 0
         else:
-            fault, patience, self._docker_was_up = "", 0, True
-        return fault if self._docker_down.lasts(bool(fault), patience) else ""
+            fault, timeout, self._docker_was_up = "", 0, True
+        return fault if self._docker_down.lasts(bool(fault), timeout) else ""
 
 
 def _gpu_fault(vm: Vm, expected: int) -> str:

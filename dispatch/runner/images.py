@@ -14,11 +14,11 @@ from typing import NamedTuple
 
 from .blame import pull_failure
 from .engine_api import Engine, EngineError, EngineTimeout
+from .event_loop import EventLoop, after
 from .files import read_json, write_atomically
 from .logins import Login, LoginError, find_login, registry_of
 from .processes import BOOT
 from .role_logins import role_login
-from .watch import Watch, after
 from .wire import Json, encode
 from .workload import NotStarted
 
@@ -53,10 +53,10 @@ def check_name(image: str) -> None:
 
 class ImageFetcher:
     def __init__(
-        self, engine: Engine, watch: Watch, spec: Json, unwanted: Callable[[], bool]
+        self, engine: Engine, loop: EventLoop, spec: Json, unwanted: Callable[[], bool]
     ) -> None:
         self._engine = engine
-        self._watch = watch
+        self._loop = loop
         self._spec = spec
         self._unwanted = unwanted
         self._name: str = spec["image"]
@@ -69,7 +69,7 @@ class ImageFetcher:
         """Raises NotStarted or EngineDown."""
         if not self._always and (image := self._local()):
             return image
-        with self._turn(self._file.with_suffix(".lock")):
+        with self._locked(self._file.with_suffix(".lock")):
             last = Pull(**read_json(self._file))
             if last.boot != BOOT or last.login != self._login:
                 last = Pull()
@@ -88,12 +88,12 @@ class ImageFetcher:
         return Image(found["Id"], _digest(self._name, found)) if found else None
 
     @contextmanager
-    def _turn(self, lock: Path) -> Iterator[None]:
+    def _locked(self, lock: Path) -> Iterator[None]:
         lock.parent.mkdir(exist_ok=True)
         with lock.open("ab") as file:
             while not _try_to_lock(file.fileno()):
                 self._check_wanted()
-                self._watch.wait(0.1)
+                self._loop.wait(0.1)
             yield
 
     def _pull_and_share(self, last_backoff: float) -> None:
@@ -120,7 +120,7 @@ class ImageFetcher:
             self._engine.pull(self._name, login, lambda: self._unwanted() or stalled())
         except EngineTimeout:
             self._check_wanted()
-            self._engine.image(self._name)  # raises if it is the engine that hangs
+            self._engine.image(self._name)  # raises if the engine hangs, and not the registry
             return NotStarted("service_unavailable", f"the pull of {self._name} stalled")
         except EngineError as error:
             return pull_failure(self._name, str(error), login is not None, problem)
@@ -139,13 +139,13 @@ class ImageFetcher:
 
 def _stall_detector(progress: Callable[[], int], start_timeout: float) -> Callable[[], bool]:
     """A pull may run past StartTimeout for as long as it keeps moving."""
-    patience = min(MAX_STALL, start_timeout)
-    late, idle, seen = after(start_timeout), after(patience), progress()
+    timeout = min(MAX_STALL, start_timeout)
+    late, idle, seen = after(start_timeout), after(timeout), progress()
 
     def stalled() -> bool:
         nonlocal idle, seen
         if (now := progress()) != seen:
-            idle, seen = after(patience), now
+            idle, seen = after(timeout), now
         return late() and idle()
 
     return stalled

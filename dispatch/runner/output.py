@@ -13,7 +13,7 @@ from .files import size_of
 HEAD = 16 * 2**20
 TAIL = 2**20
 DAEMON_LOG = 4 * 2**20
-LARGEST_PIPE = 2**20
+MAX_PIPE = 2**20
 
 _SPLICE_F_NONBLOCK = 2
 _splice = CDLL(None).splice  # os.splice needs Python 3.10
@@ -55,7 +55,7 @@ class CappedOutput:
             self._room -= (moved := self._move(pipe))
             if moved and self._room:
                 return
-        self.write(os.read(pipe, LARGEST_PIPE))
+        self.write(os.read(pipe, MAX_PIPE))
 
     def _move(self, pipe: int) -> int:
         """In one system call, so that a supervisor that is killed has nothing in its hands."""
@@ -106,7 +106,7 @@ class RotatingOutput:
         self._path = path
 
     def take(self, pipe: int) -> None:
-        self.write(os.read(pipe, LARGEST_PIPE))
+        self.write(os.read(pipe, MAX_PIPE))
 
     def write(self, data: bytes) -> None:
         if size_of(self._path) >= DAEMON_LOG:

@@ -20,12 +20,12 @@ from pathlib import Path
 
 from .container_options import Options
 from .engine_api import Engine, EngineDown, EngineError, EngineTimeout, GiveUp, State
+from .event_loop import EventLoop, after
 from .files import read
 from .gpus import amd_nodes
 from .logins import Login, as_header, names_registry
 from .processes import Identity, identify
 from .vm import Vm
-from .watch import Watch, after
 from .wire import Json
 
 SOCKET = "podman.sock"
@@ -37,19 +37,19 @@ PROGRESS_BYTES = 256 * 2**10
 class Podman(Engine):
     prefix = "/v4.0.0/libpod"
 
-    def __init__(self, vm: Vm, directory: Path, watch: Watch) -> None:
+    def __init__(self, vm: Vm, directory: Path, loop: EventLoop) -> None:
         super().__init__(vm)
         self._directory = directory
-        self._watch: Watch | None = watch
+        self._loop: EventLoop | None = loop
         self._service: Identity | None = None
 
     def connect(self, connection: socket.socket) -> None:
         try:
             self._dial(connection)
         except (FileNotFoundError, ConnectionRefusedError):
-            if not self._watch:
+            if not self._loop:
                 raise
-            self._start_service(self._watch, connection)
+            self._start_service(self._loop, connection)
 
     def _dial(self, connection: socket.socket) -> None:
         # A socket's path may have only 107 bytes, which a loopback VM's directory can exceed.
@@ -61,13 +61,13 @@ class Podman(Engine):
         peer = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, struct.calcsize("3i"))
         self._service = identify(struct.unpack("3i", peer)[0])
 
-    def _start_service(self, watch: Watch, connection: socket.socket) -> None:
+    def _start_service(self, loop: EventLoop, connection: socket.socket) -> None:
         address, late = f"unix:///proc/self/cwd/{SOCKET}", after(self.vm.engine_timeout)
         command = ["podman", "system", "service", f"--time={IDLE_SECONDS}", address]
         with os.fdopen(os.memfd_create("podman"), "rb") as printed:
-            service = watch.spawn(command, os.environ, self._directory, printed.fileno())
+            service = loop.spawn(command, os.environ, self._directory, printed.fileno())
             while service.status is None and not late():
-                watch.wait(0.01)
+                loop.wait(0.01)
                 with suppress(FileNotFoundError, ConnectionRefusedError):
                     return self._dial(connection)
             service.kill()
@@ -76,15 +76,15 @@ class Podman(Engine):
             said = os.pread(printed.fileno(), 500, 0).decode(errors="replace").strip()
             raise EngineDown(f"podman does not start: {said}")
 
-    def wait_for_ever(self) -> None:
-        super().wait_for_ever()
-        self._watch = None  # a new service would hide that the old one took output with it
+    def block_on_reads(self) -> None:
+        super().block_on_reads()
+        self._loop = None  # a new service would hide that the old one took output with it
 
     def close(self) -> None:
-        if self._service and self._watch:
+        if self._service and self._loop:
             service = self._service
             service.signal(signal.SIGKILL)
-            self._watch.pause(1, lambda: not service.alive())
+            self._loop.pause(1, lambda: not service.alive())
         for name in (SOCKET, "oom"):
             with suppress(OSError):
                 (self._directory / name).unlink()

@@ -10,10 +10,10 @@ import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from .event_loop import EventLoop, Result
 from .processes import descendants
 from .record import Ending
 from .vm import Vm
-from .watch import Result, Watch
 from .wire import Json
 from .workload import MARKER, STATUS_LOST, NotStarted, Workload, ending_of
 
@@ -28,8 +28,8 @@ _NOT_THE_PROGRAMS_FAULT = (
 
 
 class PlainProcess(Workload):
-    def __init__(self, vm: Vm, directory: Path, watch: Watch) -> None:
-        super().__init__(vm, directory, watch)
+    def __init__(self, vm: Vm, directory: Path, loop: EventLoop) -> None:
+        super().__init__(vm, directory, loop)
         if self.scratch.is_symlink():
             self.scratch = self.scratch.readlink()
 
@@ -73,8 +73,8 @@ class PlainProcess(Workload):
     def start(self, spec: Json) -> None:
         command = spec["command"]
         try:
-            self.child = self.watch.spawn(
-                [*self._as_user, *command], self._environment, self._workdir, self.watch.output
+            self.child = self.loop.spawn(
+                [*self._as_user, *command], self._environment, self._workdir, self.loop.output
             )
         except OSError as error:
             if error.errno in _NOT_THE_PROGRAMS_FAULT:
@@ -84,7 +84,7 @@ class PlainProcess(Workload):
 
     def check(self, command: Sequence[str], give_up: Callable[[], bool]) -> Result:
         try:
-            return self.watch.run(command, self._environment, give_up, self._workdir)
+            return self.loop.run(command, self._environment, give_up, self._workdir)
         except OSError as error:
             return Result(127, f"{command[0]}: {error.strerror}")
 
@@ -93,10 +93,12 @@ class PlainProcess(Workload):
 
     def gone(self) -> bool:
         # A subreaper inherits every orphan, so with no children it has no descendants either.
-        return self.strays.gone() if self.strays else self.watch.childless
+        return self.unsupervised.gone() if self.unsupervised else self.loop.childless
 
     def signal(self, number: int) -> None:
-        for process in self.strays.find() if self.strays else descendants([os.getpid()]):
+        for process in (
+            self.unsupervised.find() if self.unsupervised else descendants([os.getpid()])
+        ):
             process.signal(number)
 
     def ending(self) -> Ending:

@@ -1,10 +1,12 @@
-"""Finding and signalling processes, without ever mistaking a stranger for one of ours."""
+"""Finding, signalling and reaping processes, without being misled by a reused pid."""
 
 from __future__ import annotations
 
+import ctypes
 import os
+import signal
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -12,10 +14,12 @@ from typing import NamedTuple
 from .files import read
 
 BOOT = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+_PR_SET_CHILD_SUBREAPER = 36
+_prctl = ctypes.CDLL(None).prctl
 
 
 class Identity(NamedTuple):
-    """Pids are reused, but never with the same start time in one boot."""
+    """Names one process for good: a pid is never reused with the same start time in one boot."""
 
     boot: str
     pid: int
@@ -76,7 +80,7 @@ def descendants(roots: Iterable[int]) -> set[Identity]:
     return found
 
 
-class Strays:
+class Unsupervised:
     """The processes that a killed supervisor left, known by a variable in their environment."""
 
     def __init__(self, variable: str, main: Identity | None) -> None:
@@ -95,3 +99,25 @@ class Strays:
 
     def _is_marked(self, pid: int) -> bool:
         return self._marker in read(Path(f"/proc/{pid}/environ")).split(b"\0")
+
+
+def become_subreaper() -> int:
+    """Makes us the parent of our orphaned descendants.
+
+    Returns a descriptor that becomes readable when a child ends or another signal is caught.
+    """
+    _prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    reader, writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+    signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
+    signal.signal(signal.SIGCHLD, lambda *_: None)
+    return reader
+
+
+def reap(on_end: Callable[[int, int], None]) -> bool:
+    """Passes on each ended child's pid and status (-N after signal N). True if children remain."""
+    try:
+        while (reaped := os.waitpid(-1, os.WNOHANG))[0]:
+            on_end(reaped[0], os.waitstatus_to_exitcode(reaped[1]))
+    except ChildProcessError:
+        return False
+    return True

@@ -22,7 +22,7 @@ class Ending(NamedTuple):
 class Record(NamedTuple):
     """Times are the monotonic clock's, and mean something only during `boot`."""
 
-    boot: str = ""  # empty if the record is spoiled
+    boot: str = ""  # empty if the record is corrupt
     accepted: float = 0.0
     claim: Json | None = None
     engine: str = ""
@@ -37,7 +37,7 @@ class Record(NamedTuple):
     stuck: bool = False
     status: int | None = None  # of its first process, if the session had to reap that
     ending: list[Any] | None = None
-    seconds: float | None = None  # set last, once nothing is left of it
+    seconds: float | None = None  # set last, once its processes and scratch have gone
 
     @property
     def exited(self) -> bool:

@@ -30,7 +30,7 @@ _NOT_EXECUTED = re.compile(
 def relay(
     engine: Engine, attached: HTTPResponse, facts: Iterator[Json], pipe: int, notes: Path
 ) -> None:
-    engine.wait_for_ever()
+    engine.block_on_reads()
     with suppress(EngineDown, EngineError):  # the notes then have no exit code
         with engine.reading():
             pieces = _pieces(attached)

@@ -108,7 +108,7 @@ def _fetch(method: str, url: str, headers: Mapping[str, str], body: str | None =
         if response.status != 200:
             problem = f"{place} answered {response.status}"
             raise LoginError(f"{problem}: has the VM a role, and may the role pull images?")
-        return response.read().decode()
+        return str(response.read(), "utf-8")
     except (OSError, HTTPException) as error:
         raise LoginError(f"{place} does not answer: {type(error).__name__}") from None
     finally:

@@ -1,4 +1,4 @@
-"""The process that answers one dispatcher over one SSH channel. It keeps nothing that matters."""
+"""The process that answers one dispatcher over one SSH channel. All its state is in files."""
 
 from __future__ import annotations
 
@@ -15,21 +15,19 @@ from contextlib import suppress
 
 from .attempts import Attempts
 from .daemons import Daemons
-from .detach import drain
+from .detach import StatusFifos, drain
+from .event_loop import after
 from .files import read_json
 from .health import Health
-from .orphan import ensure_watchdog
-from .processes import BOOT, Identity, identify
-from .pulses import Pulses
-from .reaper import become_subreaper, reap
-from .spares import Spares
+from .processes import BOOT, Identity, become_subreaper, identify, reap
+from .supervisor_pool import SupervisorPool
 from .vm import ATTEMPT_NAME, DAEMON_NAME, Vm, checked
-from .watch import after
+from .watchdog import ensure_watchdog
 from .wire import Decoder, Json, Refusal, encode
 
-FENCE_PATIENCE = 2.0
+FENCE_KILL_AFTER = 2.0
 FENCE_TIMEOUT = 20.0
-MOST_OPEN_FILES = 65536
+MAX_OPEN_FILES = 65536
 
 
 def send(message: Json) -> None:
@@ -40,7 +38,7 @@ def send(message: Json) -> None:
 def fence(vm: Vm, orphan_timeout: float) -> None:
     """Ends the earlier session, so that no request sent to it can take effect after our answers."""
     lock = os.open(vm.session, os.O_RDWR | os.O_CREAT, 0o600)
-    impatient, late = after(FENCE_PATIENCE), after(FENCE_TIMEOUT)
+    time_to_kill, late = after(FENCE_KILL_AFTER), after(FENCE_TIMEOUT)
     while True:
         with suppress(BlockingIOError):
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -48,22 +46,22 @@ def fence(vm: Vm, orphan_timeout: float) -> None:
         if late():
             raise Refusal("the runner's earlier session will not end")
         if holder := read_json(vm.session).get("process"):
-            Identity(*holder).signal(signal.SIGKILL if impatient() else signal.SIGTERM)
+            Identity(*holder).signal(signal.SIGKILL if time_to_kill() else signal.SIGTERM)
         time.sleep(0.01)
-    # Written over the old text, which works on a full disk too.
+    # Overwritten in place, because that needs no new block on a full disk.
     facts = {"process": identify(os.getpid()), "orphan_timeout": orphan_timeout}
     os.pwrite(lock, encode(facts).ljust(256, b"\n"), 0)
 
 
 def serve(vm: Vm, gpus: int, orphan_timeout: float) -> None:
     os.umask(0o022)
-    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, MOST_OPEN_FILES), most))
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, MAX_OPEN_FILES), hard))
     vm.prepare()
     os.chdir(vm.state)
     health = Health(vm, gpus)
     fence(vm, orphan_timeout)
-    # TERM is let in only between requests, so that a successor finds none half done.
+    # TERM is unblocked only between requests, so that the next session finds none half done.
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
     if orphan_timeout:
         ensure_watchdog(vm)
@@ -74,26 +72,27 @@ class Session:
     def __init__(self, vm: Vm, health: Health) -> None:
         self._vm = vm
         self._health = health
-        self._edition = 0  # of the latest news
-        self._announced = True  # since the last probe; the first needs no prompting
+        self._sequence = 0  # the number of the latest `news` message
+        self._announced = True  # since the last probe. The first probe comes without `news`
         self._decoder = Decoder()
         self._selector = selectors.DefaultSelector()
         self._selector.register(sys.stdin, selectors.EVENT_READ, self._read_requests)
         self._signals = become_subreaper()
         self._selector.register(self._signals, selectors.EVENT_READ, self._reap)
-        pulses = Pulses(self._selector)
-        self._daemons = Daemons(vm, pulses, self._announce)
-        self._spares = Spares(vm, self._selector)
-        self._attempts = Attempts(vm, pulses, self._spares, self._announce)
+        status_fifos = StatusFifos(self._selector)
+        self._daemons = Daemons(vm, status_fifos, self._announce)
+        self._supervisors = SupervisorPool(vm, self._selector)
+        self._attempts = Attempts(vm, status_fifos, self._supervisors, self._announce)
 
     def run(self) -> None:
         send({"id": 0, "result": None})
         last = (sys.stdin.fileno(), self._signals)
         while True:
             signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
-            events = self._selector.select(self._spares.retire())
+            events = self._selector.select(self._supervisors.retire())
             signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
-            # Pulses come first: a probe then shows them, and none is about something collected.
+            # Supervisors' changes are read before requests, so that a probe includes them, and so
+            # that no event is handled for an attempt that a request has just collected.
             for key, _ in sorted(events, key=lambda event: event[0].fd in last):
                 key.data()
 
@@ -104,8 +103,8 @@ class Session:
     def _announce(self) -> None:
         if not self._announced:
             self._announced = True
-            self._edition += 1
-            send({"news": self._edition})
+            self._sequence += 1
+            send({"news": self._sequence})
 
     def _read_requests(self) -> None:
         data = os.read(sys.stdin.fileno(), 2**16)
@@ -114,7 +113,7 @@ class Session:
         self._note_contact()
         for request in self._decoder.feed(data):
             try:
-                reply = {"result": self._carry_out(request)}
+                reply = {"result": self._handle(request)}
             except (Refusal, OSError) as error:
                 reply = {"error": str(error)}
             send({"id": request["id"], **reply})
@@ -130,7 +129,7 @@ class Session:
             if error.errno not in (errno.ENOSPC, errno.EDQUOT):
                 sys.exit(f"its disk has failed: {self._vm.state}: {error.strerror}")
 
-    def _carry_out(self, request: Json) -> object:
+    def _handle(self, request: Json) -> object:
         op = request["op"]
         if op == "probe":
             return self._probe()
@@ -152,9 +151,7 @@ class Session:
         return None
 
     def _start(self, name: str, spec: Json) -> None:
-        if (
-            self._health.gpu_fault and spec["claim"]["gpus"]
-        ):  # which of them is missing is not known
+        if self._health.gpu_fault and spec["claim"]["gpus"]:  # we cannot tell which GPU is missing
             raise Refusal(self._health.gpu_fault)
         self._attempts.start(name, spec)
 
@@ -166,4 +163,4 @@ class Session:
             "boot_id": BOOT,
         }
         self._announced = False
-        return {"report": report, "edition": self._edition}
+        return {"report": report, "sequence": self._sequence}

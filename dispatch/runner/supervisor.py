@@ -1,4 +1,4 @@
-"""The process that sees one attempt through, whether or not a dispatcher is connected."""
+"""The process that runs one attempt to its end, whether or not a dispatcher is connected."""
 
 from __future__ import annotations
 
@@ -12,51 +12,51 @@ from typing import Any
 
 from . import record
 from .daemon_files import unready_daemons
-from .detach import Link
+from .detach import Fifos
 from .engines import await_stop, kill, make_workload
+from .event_loop import EventLoop
 from .files import flush
 from .output import CappedOutput
 from .processes import BOOT, Identity
 from .record import Ending
 from .vm import Vm
-from .watch import Watch
 from .wire import Json
 from .workload import GOING_DOWN, NOT_TEXT, STATUS_LOST, TOO_LONG, NotStarted, ending_of
 
-# Results of shorter runs are left to the kernel's own write-back: they are cheap to repeat.
-WORTH_FLUSHING = 5.0
+# Results of shorter runs are not synced to disk: if a crash loses one, it is cheap to run again.
+FLUSH_AFTER = 5.0
 SHUTDOWN_GRACE = 0.5
 REAPING_GRACE = 2.0  # for the session to note the status of a container that it inherited
 
 CANCELLED = Ending("cancelled", None, "stopped by the dispatcher")
 REBOOTED = Ending("vm_lost", None, "the VM rebooted")
-SPOILED = Ending("vm_lost", None, "its record on the VM is spoiled")
-# Not vm_lost, which would run again a command that has run to its end. Docker too says 255.
+CORRUPT = Ending("vm_lost", None, "its record on the VM is corrupt")
+# Not vm_lost, which would repeat a command that has finished. Docker also uses 255 for this.
 ENDED_UNSEEN = Ending("exit", 255, STATUS_LOST.detail)
 NEVER_LAUNCHED = Ending("start_failed", None, "its supervisor was killed before it could start")
 
 
-def supervise(vm: Vm, directory: Path, spec: Json | None, link: Link) -> bool:
+def supervise(vm: Vm, directory: Path, spec: Json | None, fifos: Fifos) -> bool:
     """With no spec, it takes over from a supervisor that has died, and starts nothing.
 
     Returns whether this process is fit to supervise another attempt.
     """
     output = CappedOutput(vm.output(directory.name))
-    watch = Watch(directory, link, output)
-    supervisor = Supervisor(vm, directory, watch, output)
+    loop = EventLoop(directory, fifos, output)
+    supervisor = Supervisor(vm, directory, loop, output)
     supervisor.conclude(supervisor.run(spec) if spec else supervisor.take_over())
-    watch.close()
-    return watch.childless and not watch.terminated
+    loop.close()
+    return loop.childless and not loop.terminated
 
 
 class Supervisor:
-    def __init__(self, vm: Vm, directory: Path, watch: Watch, output: CappedOutput) -> None:
+    def __init__(self, vm: Vm, directory: Path, loop: EventLoop, output: CappedOutput) -> None:
         self._vm = vm
         self._directory = directory
         self._record = record.load(directory)
         self._output = output
-        self._watch = watch
-        self._workload = make_workload(vm, self._record.engine or vm.engine, directory, self._watch)
+        self._loop = loop
+        self._workload = make_workload(vm, self._record.engine or vm.engine, directory, self._loop)
 
     def run(self, spec: Json) -> Ending:
         try:
@@ -66,7 +66,7 @@ class Supervisor:
         except OSError as error:
             ending = Ending("start_failed", None, f"the VM could not start it: {error}")
             ending = TOO_LONG if error.errno == errno.E2BIG else ending
-        except ValueError:  # its text might quote a secret
+        except ValueError:  # not shown, since its text might quote a secret
             ending = NOT_TEXT
         else:
             return self._follow()
@@ -82,17 +82,17 @@ class Supervisor:
         record.add(self._directory, launched=True, image_digest=self._workload.image_digest)
         self._workload.start(spec)
         self._note(started=time.monotonic(), main=self._workload.main)
-        self._watch.tell()
+        self._loop.notify()
 
     def _await_daemons(self, deadline: float) -> None:
-        self._watch.wait(0)
+        self._loop.wait(0)
         while not self._interruption():
             unready = ", ".join(unready_daemons(self._vm))
             if not unready:
                 return
             if time.monotonic() >= deadline:
                 raise NotStarted("start_failed", f"daemons not ready by StartTimeout: {unready}")
-            self._watch.wait(0.1)
+            self._loop.wait(0.1)
         raise NotStarted("start_failed", "interrupted")
 
     def take_over(self) -> Ending:
@@ -109,7 +109,7 @@ class Supervisor:
         if before.boot and before.started is None:
             self._note(started=time.monotonic())
         ending = self._follow()
-        return ending if before.boot else SPOILED
+        return ending if before.boot else CORRUPT
 
     def _follow(self) -> Ending:
         started, limit = self._record.started, self._record.time_limit
@@ -119,13 +119,13 @@ class Supervisor:
                 return self._stop(reason)
             if time.monotonic() >= deadline:
                 return self._stop(Ending("time_limit", None, f"ran past its limit of {limit:g}s"))
-            self._watch.wait(deadline - time.monotonic())
+            self._loop.wait(deadline - time.monotonic())
         self._kill()
         ending = self._how_it_ended()
         if ending.exit_code in (128 + signal.SIGTERM, 128 + signal.SIGKILL):
             # A shutdown signals every process, and may have reached the container before us.
-            self._watch.pause(SHUTDOWN_GRACE, lambda: self._watch.terminated)
-        if self._watch.terminated:  # even after 0, which may be the command's answer to TERM
+            self._loop.pause(SHUTDOWN_GRACE, lambda: self._loop.terminated)
+        if self._loop.terminated:  # even after 0, which may be the command's answer to TERM
             return GOING_DOWN
         return ENDED_UNSEEN if ending is STATUS_LOST else ending
 
@@ -133,18 +133,18 @@ class Supervisor:
         ending = self._workload.ending()
         if ending is not STATUS_LOST or not self._record.main:
             return ending
-        self._watch.pause(REAPING_GRACE, lambda: record.load(self._directory).status is not None)
+        self._loop.pause(REAPING_GRACE, lambda: record.load(self._directory).status is not None)
         status = record.load(self._directory).status
         return ending if status is None else ending_of(status)
 
     def _interruption(self) -> Ending | None:
-        if self._watch.rung:
-            self._watch.rung = False
+        if self._loop.woken:
+            self._loop.woken = False
             if record.load(self._directory).cancelled:
                 self._record = self._record._replace(cancelled=True)
         if self._record.cancelled:
             return CANCELLED
-        return GOING_DOWN if self._watch.terminated else None
+        return GOING_DOWN if self._loop.terminated else None
 
     def _stop(self, reason: Ending) -> Ending:
         if reason is not GOING_DOWN:
@@ -152,7 +152,7 @@ class Supervisor:
             if since is None:
                 since = time.monotonic()
                 self._note(stopping=since)
-                self._watch.tell()
+                self._loop.notify()
                 self._workload.signal(signal.SIGTERM)
             await_stop(self._workload, since + self._record.stop_timeout)
         self._kill()
@@ -163,24 +163,24 @@ class Supervisor:
     def _kill(self) -> None:
         def on_stuck() -> None:
             self._note(stuck=True)
-            self._watch.tell()
+            self._loop.notify()
 
         kill(self._workload, on_stuck)
 
     def conclude(self, ending: Ending) -> None:
-        self._note(ending=ending)  # first, as it is the one thing that a successor cannot find out
-        self._watch.copy_output()
+        self._note(ending=ending)  # first, since a later supervisor could not work it out
+        self._loop.copy_output()
         self._workload.remove()  # before the last of the output, which may need the room
         self._output.finish()
         if self._output.lost:
             loss = f"{self._output.lost} bytes of its output were lost to the VM's disk"
             ending = ending._replace(detail="; ".join(filter(None, [ending.detail, loss])))
         seconds = time.monotonic() - self._record.accepted if self._record.boot == BOOT else 0.0
-        if seconds >= WORTH_FLUSHING:
+        if seconds >= FLUSH_AFTER:
             flush(self._vm.output(self._directory.name))
             flush(self._directory / "record")
-        while not self._try_to_add(ending=ending, seconds=seconds) and not self._watch.terminated:
-            self._watch.pause(1)
+        while not self._try_to_add(ending=ending, seconds=seconds) and not self._loop.terminated:
+            self._loop.pause(1)
 
     def _note(self, **facts: Any) -> None:
         """A disk that fails is no reason to stop watching the container."""

@@ -26,8 +26,7 @@ from . import record
 from .container_engine import container_name
 from .detach import drain
 from .files import read
-from .processes import Identity, descendants
-from .reaper import become_subreaper
+from .processes import Identity, become_subreaper, descendants
 from .session import send
 from .vm import Vm
 from .wire import Decoder, Json, Refusal

@@ -11,11 +11,11 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from .event_loop import Child, EventLoop, Result
 from .files import remove_tree
-from .processes import Identity, Strays, identify
+from .processes import Identity, Unsupervised, identify
 from .record import Ending
 from .vm import Vm
-from .watch import Child, Result, Watch
 from .wire import Json
 
 MARKER = "DISPATCH_SCRATCH"
@@ -36,14 +36,14 @@ class NotStarted(Exception):
 
 
 class Workload(ABC):
-    def __init__(self, vm: Vm, directory: Path, watch: Watch) -> None:
+    def __init__(self, vm: Vm, directory: Path, loop: EventLoop) -> None:
         self.vm = vm
         self.directory = directory
         self.scratch = directory / "scratch"
-        self.watch = watch
+        self.loop = loop
         self.image_digest = ""
         self.child: Child | None = None
-        self.strays: Strays | None = None
+        self.unsupervised: Unsupervised | None = None
 
     @abstractmethod
     def prepare(self, spec: Json, unwanted: Callable[[], bool]) -> None:
@@ -76,7 +76,7 @@ class Workload(ABC):
 
     def adopt(self, main: Identity | None) -> None:
         """Takes over whatever an earlier supervisor started."""
-        self.strays = Strays(f"{MARKER}={self.scratch}", main)
+        self.unsupervised = Unsupervised(f"{MARKER}={self.scratch}", main)
 
     @property
     def main(self) -> Identity | None:

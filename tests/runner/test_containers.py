@@ -128,7 +128,7 @@ async def test_a_command_inherits_no_descriptor_and_no_blocked_signal(vm):
     assert [int(mask, 16) % 2**31 for mask in signals.split()[1::2]] == [0, 0]
 
 
-async def test_spare_supervisors_carry_nothing_over_and_soon_leave(vm):
+async def test_reused_supervisors_keep_no_state_and_exit_when_idle(vm):
     script = 'echo $PPID $(ls /proc/self/fd | wc -l) "${S-}"'
     first = (await vm.run(script, secrets={"S": "secret"}))[1].split()
     later = [(await vm.run(script))[1].split() for _ in range(5)]
@@ -170,7 +170,7 @@ async def test_a_stop_sends_term_to_all_and_waits_for_the_last(vm, tmp_path):
     assert (await vm.output(attempt)).endswith("tidy\n")
 
 
-async def test_one_that_ignores_term_is_killed_with_no_dispatcher_there(vm):
+async def test_a_container_that_ignores_term_is_killed_with_no_dispatcher_there(vm):
     attempt = await vm.start(f"trap '' TERM; echo $$; {FOREVER}", stop_timeout=0.5)
     pid = await vm.first_line(attempt)
     await vm.host.stop(attempt)

@@ -165,7 +165,7 @@ async def test_after_a_reboot_each_record_stands_alone_and_no_stranger_is_signal
 
     assert await vm.ending(done) == Ending(Cause.EXIT, 4)
     assert await vm.ending(emptied) == Ending(
-        Cause.VM_LOST, None, "its record on the VM is spoiled"
+        Cause.VM_LOST, None, "its record on the VM is corrupt"
     )
     for attempt in (torn, reused):
         assert await vm.ending(attempt) == Ending(Cause.VM_LOST, None, "the VM rebooted")

@@ -75,7 +75,7 @@ async def test_a_wait_for_daemons_ends_at_a_stop_or_at_start_timeout(make_vm, ag
         assert (process.ending.cause, process.started) == (cause, False)
 
 
-async def test_one_that_crashes_is_restarted_and_only_new_work_waits(vm, agent):
+async def test_a_daemon_that_crashes_is_restarted_and_only_new_work_waits(vm, agent):
     agent.flag.touch()
     await vm.host.run_daemon(agent(gated=True))
     running = await vm.start(FOREVER)
@@ -92,7 +92,7 @@ async def test_one_that_crashes_is_restarted_and_only_new_work_waits(vm, agent):
     assert (await vm.process(running)).phase is Phase.RUNNING
 
 
-async def test_one_that_keeps_dying_backs_off(vm):
+async def test_a_daemon_that_keeps_dying_backs_off(vm):
     await vm.host.run_daemon(Daemon("agent", ("no-such-program",)))
 
     status = await vm.daemon(

@@ -56,7 +56,7 @@ async def test_work_that_a_restart_cut_short_is_no_success(vm, engine, start_wor
     assert engine.containers() == []
 
 
-async def test_nor_is_it_if_no_supervisor_was_there_to_see(vm, engine, start_work):
+async def test_a_restart_that_no_supervisor_saw_is_no_success(vm, engine, start_work):
     attempt = await start_work(vm)
     session = vm.session_pid()
     vm.restart_dispatcher()
@@ -68,7 +68,7 @@ async def test_nor_is_it_if_no_supervisor_was_there_to_see(vm, engine, start_wor
     assert (await vm.ending(attempt)).cause is Cause.VM_LOST
 
 
-async def test_nor_is_it_after_a_docker_stop_by_hand(vm, engine, start_work):
+async def test_a_docker_stop_by_hand_is_no_success(vm, engine, start_work):
     attempt = await start_work(vm)
     engine("stop", *engine.containers())
     assert (await vm.ending(attempt)).cause is Cause.VM_LOST

@@ -102,7 +102,7 @@ async def test_output_arrives_byte_for_byte_however_fast_it_comes(vm, small, tmp
     assert next(vm.state.glob("output/*")).read_bytes() == data
 
 
-async def test_one_runs_out_of_memory_and_its_neighbour_still_answers(vm, small, tmp_path):
+async def test_a_container_runs_out_of_memory_and_its_neighbour_still_answers(vm, small, tmp_path):
     def answer():
         with suppress(OSError), socket.create_connection((vm.sshd.address, port), 5) as connection:
             return connection.recv(100)
@@ -189,7 +189,7 @@ async def test_nothing_is_left_once_every_process_was_signalled(vm, engine, smal
     assert engine.containers() == []
 
 
-async def test_one_whose_monitor_is_killed_is_ended_and_not_blamed(vm, engine, small):
+async def test_a_container_whose_monitor_is_killed_is_ended_and_not_blamed(vm, engine, small):
     attempt = await vm.start(FOREVER, request=small)
     await vm.reaches(attempt, Phase.RUNNING)
     init = vm.pid_of(attempt, "init")

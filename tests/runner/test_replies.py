@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dispatch.backends.native.runner_messages import MOST_ENTRIES, read_output, read_report
+from dispatch.backends.native.runner_messages import MAX_ENTRIES, read_output, read_report
 from dispatch.model.host import HostUnreachable
 from dispatch.runner.wire import Decoder, encode
 
@@ -34,19 +34,19 @@ anything = st.recursive(
         {"claim": {"ports": [[70000, "tcp"]]}},
     ],
 )
-def test_an_impossible_process_spoils_the_report(change):
+def test_a_report_with_an_impossible_process_is_refused(change):
     assert read_report({"processes": [PROCESS]}).processes
     with pytest.raises(HostUnreachable, match="report cannot be read"):
         read_report({"processes": [PROCESS | change]})
 
 
-@pytest.mark.parametrize(("count", "why"), [(2, "twice"), (MOST_ENTRIES + 1, "more than")])
-def test_so_does_a_list_that_repeats_or_is_too_long(count, why):
+@pytest.mark.parametrize(("count", "why"), [(2, "twice"), (MAX_ENTRIES + 1, "more than")])
+def test_a_report_with_repeated_or_too_many_entries_is_refused(count, why):
     with pytest.raises(HostUnreachable, match=why):
         read_report({"processes": [PROCESS] * count})
 
 
-def test_its_words_are_cut_short_and_made_harmless():
+def test_text_in_a_report_is_truncated_and_made_printable():
     words = "\x1b[2J\n\ud800" + "x" * 10**6
     process = PROCESS | {"ending": {"cause": "exit", "detail": words}}
     report = read_report(

@@ -13,7 +13,7 @@ from dispatch.backends.native.runner_package import DIRECTORY, zipapp
 from dispatch.model.container import Attempt, Cause, Ending
 from dispatch.model.host import Daemon, HostRefused, Phase, Process, Report
 from dispatch.model.resources import Claim, Port
-from dispatch.runner.tombstones import GENERATION, Tombstones
+from dispatch.runner.attempts import GENERATION, Tombstones
 from tests.runner.bench import FOREVER, alive, snapshot
 
 SAMPLE = Path(__file__).parents[1] / "data/runner-v1"

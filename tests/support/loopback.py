@@ -4,7 +4,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from dispatch.cloud.loopback.client import Machines
-from dispatch.cloud.loopback.processes import Census, marks
+from dispatch.cloud.loopback.processes import ProcessTable, marks
 from tests.support.waiting import until
 
 
@@ -52,8 +52,8 @@ class Loopback(Machines):
 
 def processes(*vms):
     """The pids of these VMs' live processes. Records of VMs that have gone will do."""
-    census = Census()
-    return sorted(found.pid for vm in vms for found in census.find(marks(vm.id, vm.address)))
+    table = ProcessTable()
+    return sorted(found.pid for vm in vms for found in table.find(marks(vm.id, vm.address)))
 
 
 def path_on(vm, path):

@@ -16,8 +16,8 @@ import asyncssh
 import pytest
 
 from dispatch.backends.ssh import Ssh
-from dispatch.cloud.loopback.machine import PRIVATE_PATHS, Plug, furnish
-from dispatch.cloud.loopback.processes import Census, Reaper, marks
+from dispatch.cloud.loopback.machine import PRIVATE_PATHS, Endpoint, make_root
+from dispatch.cloud.loopback.processes import ProcessTable, Reaper, marks
 from dispatch.model.cloud import SECRET_FILE, Vm
 from tests.support.programs import require
 from tests.support.waiting import until
@@ -33,12 +33,12 @@ class Sshd:
         self.key = key or asyncssh.generate_private_key("ssh-ed25519")
         self.secret = secrets.token_hex(20)
         self._program = require("sshd", "openssh-server")
-        self._plug = Plug.anywhere(0)
-        self._plug.socket.close()
-        self.address, self.port = self._plug.address, self._plug.port
+        self._endpoint = Endpoint.anywhere(0)
+        self._endpoint.socket.close()
+        self.address, self.port = self._endpoint.address, self._endpoint.port
         self._marks = marks(self.id, self.address)
         self._clients = []
-        furnish(root)
+        make_root(root)
         self.path(SECRET_FILE).write_text(self.secret)
         (root / "authorized_keys").write_bytes(self.key.export_public_key())
         (root / "commands").touch()
@@ -66,7 +66,7 @@ class Sshd:
         return (self.root / "commands").read_text().split("\0")[:-1]
 
     def processes(self):
-        return sorted(process.pid for process in Census().find(self._marks))
+        return sorted(process.pid for process in ProcessTable().find(self._marks))
 
     def change_host_key(self):
         """Takes effect at the next start."""
@@ -115,7 +115,7 @@ class Sshd:
             client.close()
         self.stop()
         self.kill_processes(grace=2)
-        self._plug.close()
+        self._endpoint.close()
 
     def _write_shell(self, path, environment):
         inherited = ("CONTAINERS_CONF", "DOCKER_HOST")

@@ -58,7 +58,7 @@ class RunnerHost:
         except HostError:
             self._news.clear()  # the caller knows of this failure, and must not spin on it
             raise
-        if answer.get("edition") == channel.edition and not channel.closed:
+        if answer.get("sequence") == channel.sequence and not channel.closed:
             self._news.clear()
         return report
 

@@ -24,15 +24,15 @@ class RunnerChannel:
     """`on_news` is called when the session has news, and when the channel breaks."""
 
     def __init__(self, channel: Channel, on_news: Callable[[], None]) -> None:
-        self.edition = 0  # of the latest news
+        self.sequence = 0  # of the latest news
         self.closed = False
         self._channel = channel
         self._on_news = on_news
         self._numbers = itertools.count(1)
         self._greeting: asyncio.Future[Json | None] = asyncio.get_running_loop().create_future()
         self._waiting = {0: self._greeting}
-        self._trouble = "the connection was lost"
-        self._complaint = b""
+        self._failure = "the connection was lost"
+        self._stderr = b""
         self._listener = asyncio.create_task(self._listen(), name="runner channel")
 
     async def greeted(self) -> None:
@@ -76,24 +76,24 @@ class RunnerChannel:
         self._on_news()
 
     def _why(self) -> str:
-        return printable(self._complaint.decode(errors="replace").strip()) or self._trouble
+        return printable(self._stderr.decode(errors="replace").strip()) or self._failure
 
     async def _listen(self) -> None:
         try:
             async with asyncio.TaskGroup() as tasks:
-                tasks.create_task(self._read_complaints())
+                tasks.create_task(self._read_stderr())
                 await self._read_messages()
                 await self._channel.wait_closed()
         except* ValueError as errors:
-            self._trouble = f"it sent something other than replies ({errors.exceptions[0]})"
+            self._failure = f"it sent something other than replies ({errors.exceptions[0]})"
         except* (OSError, asyncssh.Error):
             pass
         finally:
             self.close()
 
-    async def _read_complaints(self) -> None:
+    async def _read_stderr(self) -> None:
         while piece := await self._channel.stderr.read(READ_SIZE):
-            self._complaint = (self._complaint + piece)[-SHOWN_STDERR:]
+            self._stderr = (self._stderr + piece)[-SHOWN_STDERR:]
 
     async def _read_messages(self) -> None:
         decoder = Decoder()
@@ -102,8 +102,8 @@ class RunnerChannel:
                 self._deliver(message)
 
     def _deliver(self, message: Json) -> None:
-        if isinstance(edition := message.get("news"), int):
-            self.edition = edition
+        if isinstance(sequence := message.get("news"), int):
+            self.sequence = sequence
             self._on_news()
         elif not isinstance(number := message.get("id"), int):
             raise ValueError("a message has no number")

@@ -27,8 +27,8 @@ from dispatch.runner.logins import registry_of
 from dispatch.runner.vm import ATTEMPT_NAME, DAEMON_NAME
 from dispatch.runner.wire import ENGINE_TIMEOUT, OUTPUT_PIECE, Json
 
-MOST_ENTRIES = 20_000
-LONGEST_TEXT = 1000
+MAX_ENTRIES = 20_000
+MAX_TEXT = 1000
 
 _REPORT = TypeAdapter(Report)
 _DIGEST = re.compile(r"[\w:+.-]{0,200}", re.ASCII)
@@ -132,9 +132,9 @@ def read_output(result: object) -> bytes:
 
 def read_report(result: object) -> Report:
     if isinstance(result, dict) and any(
-        isinstance(part, list) and len(part) > MOST_ENTRIES for part in result.values()
+        isinstance(part, list) and len(part) > MAX_ENTRIES for part in result.values()
     ):
-        raise _unreadable(f"it lists more than {MOST_ENTRIES} entries")
+        raise _unreadable(f"it lists more than {MAX_ENTRIES} entries")
     try:
         report = _REPORT.validate_python(result)
     except ValidationError as error:
@@ -158,7 +158,7 @@ def _checked_process(process: Process) -> Process:
         and math.isfinite(process.seconds)
         and _in_range(process.seconds, process.output_size)
         and _DIGEST.fullmatch(process.image_digest)
-        and (process.claim is None or _is_sound(process.claim))
+        and (process.claim is None or _is_valid(process.claim))
         and (ending is None or 0 <= (ending.exit_code or 0) <= 255)
     ):
         raise _unreadable(f"attempt {name} has impossible values")
@@ -168,7 +168,7 @@ def _checked_process(process: Process) -> Process:
 
 
 def _checked_daemon(daemon: DaemonStatus) -> DaemonStatus:
-    if not (DAEMON_NAME.fullmatch(daemon.name) and _is_sound(daemon.claim)):
+    if not (DAEMON_NAME.fullmatch(daemon.name) and _is_valid(daemon.claim)):
         raise _unreadable(f"daemon {daemon.name} has impossible values")
     return replace(
         daemon,
@@ -178,7 +178,7 @@ def _checked_daemon(daemon: DaemonStatus) -> DaemonStatus:
     )
 
 
-def _is_sound(claim: Claim) -> bool:
+def _is_valid(claim: Claim) -> bool:
     return _in_range(claim.millicores, claim.ram, claim.scratch, *claim.gpus) and all(
         0 < port.number < 2**16 for port in claim.ports
     )
@@ -189,7 +189,7 @@ def _in_range(*numbers: float) -> bool:
 
 
 def _text(text: str) -> str:
-    return printable(text[:LONGEST_TEXT])
+    return printable(text[:MAX_TEXT])
 
 
 def _unreadable(why: str) -> HostUnreachable:

@@ -18,7 +18,7 @@ from dispatch.cloud.loopback.records import Record
 from dispatch.model.cloud import CloudError
 
 TIMEOUT = 60.0
-# All that a VM gets of our environment: enough to find programs, and for podman to work.
+# All that a VM gets of our environment: enough to find programs, and the container engine.
 INHERITED = ("PATH", "HOME", "LANG", "CONTAINERS_CONF", "DOCKER_HOST", "XDG_RUNTIME_DIR")
 
 
@@ -54,7 +54,7 @@ class Machines:
     def list(self) -> list[Record]:
         found = records.load_all(self.directory)
         if found:
-            self.server_pid()  # if it was killed, what we list would stay out of reach
+            self.server_pid()  # restarts a killed server, without which the VMs are unreachable
         return found
 
     def server_pid(self) -> int:
@@ -107,7 +107,7 @@ class Machines:
 
     def _start_server(self, lock: int, path: Path) -> None:
         """Hands it the lock and a socket that already listens, so that callers simply queue."""
-        records.load_all(self.directory)  # what it would refuse, we can explain
+        records.load_all(self.directory)  # raises here, where the user sees the error
         path.unlink(missing_ok=True)
         log_path = self.directory / "server.log"
         with socket.socket(socket.AF_UNIX) as control, log_path.open("wb") as log:

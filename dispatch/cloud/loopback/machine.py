@@ -25,7 +25,7 @@ PRIVATE_PATH = re.compile(rf"(?<![\w/.-])(?:{'|'.join(map(re.escape, PRIVATE_PAT
 BOOT_WAIT = 1.0
 
 
-class Plug:
+class Endpoint:
     """An address that no other VM on this machine has, and a listening socket on it."""
 
     def __init__(self, address: str, port: int) -> None:
@@ -40,7 +40,7 @@ class Plug:
         self.address, self.port = self.socket.getsockname()
 
     @classmethod
-    def anywhere(cls, port: int) -> "Plug":
+    def anywhere(cls, port: int) -> "Endpoint":
         tries_left = 10
         while True:
             # 127.0.0.0/16 is left to the machine's own services.
@@ -58,13 +58,13 @@ class Plug:
 
 
 def unquoted_path(directory: Path) -> Path:
-    """A name for it that means the same inside any depth of shell quotes, and in PATH."""
+    """A path to the directory that needs no shell quoting, and can stand in PATH."""
     if re.fullmatch(r"[\w/.-]+", str(directory), re.ASCII):
         return directory
     return Path("/tmp", f"dispatch-{directory.name}")
 
 
-def furnish(root: Path) -> None:
+def make_root(root: Path) -> None:
     for path in (*PRIVATE_PATHS, "/bin/python3"):
         Path(f"{root}{path}").parent.mkdir(parents=True, exist_ok=True)
     # The one on PATH may be too old, or a version manager's slow shim.
@@ -90,13 +90,13 @@ def _remove_tree(directory: Path) -> None:
 
 
 class Machine:
-    def __init__(self, directory: Path, record: Record, plug: Plug | None) -> None:
-        """Without a plug, it cannot be reached: its address went to another while we were down."""
+    def __init__(self, directory: Path, record: Record, endpoint: Endpoint | None) -> None:
+        """It has no endpoint if another VM took its address while no server was running."""
         self.record = record
         self.reachable = True
         self.connections: set[asyncssh.SSHServerConnection] = set()
         self._directory = directory
-        self._plug = plug
+        self._endpoint = endpoint
         self._listener: asyncssh.SSHAcceptor | None = None
 
     async def boot(self, user_data: str) -> None:
@@ -122,10 +122,10 @@ class Machine:
         # Anyone may write in /tmp, and a link that is another user's could lead anywhere.
         if root != self._directory and not _is_our_link(root):
             root.symlink_to(self._directory)
-        if self._plug:
+        if self._endpoint:
             self._listener = await asyncssh.listen(
-                sock=self._plug.socket,
-                server_factory=lambda: Door(self),
+                sock=self._endpoint.socket,
+                server_factory=lambda: SshServer(self),
                 server_host_keys=[asyncssh.import_private_key(self.record.host_key)],
                 authorized_client_keys=asyncssh.import_authorized_keys(self.record.public_key),
                 encoding=None,
@@ -155,19 +155,19 @@ class Machine:
             for connection in list(self.connections):
                 connection.abort()
 
-    async def demolish(self, reaper: Reaper, grace: float) -> None:
+    async def tear_down(self, reaper: Reaper, grace: float) -> None:
         self.set_reachable(False)
         if self._listener:
             self._listener.close()
         ours = marks(self.record.id, self.record.address)
-        if not self._plug:
+        if not self._endpoint:
             del ours[ADDRESS_MARK]
         await reaper.end(ours, grace)
         await asyncio.to_thread(_remove_tree, self._directory)
         if _is_our_link(root := Path(self.record.root)):
             root.unlink()
-        if self._plug:
-            self._plug.close()
+        if self._endpoint:
+            self._endpoint.close()
 
     def _environment(self) -> dict[str, str]:
         record = self.record
@@ -175,8 +175,8 @@ class Machine:
         return {**record.environment, "PATH": path, **marks(record.id, record.address)}
 
 
-class Door(asyncssh.SSHServer):
-    """One connection to a machine. The order's key opens it, under any user name."""
+class SshServer(asyncssh.SSHServer):
+    """One connection to a machine. It accepts the order's key, under any user name."""
 
     def __init__(self, machine: Machine) -> None:
         self._machine = machine

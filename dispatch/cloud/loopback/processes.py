@@ -25,14 +25,14 @@ def marks(vm_id: str, address: str) -> dict[str, str]:
     return {ID_MARK: vm_id, ADDRESS_MARK: address}
 
 
-class Census:
+class ProcessTable:
     """The live processes that we may inspect, at one moment."""
 
     def __init__(self) -> None:
         self.monitors: set[Process] = set()  # podman's, one for each container
         self._alive: set[Process] = set()
         self._marked: dict[str, list[Process]] = defaultdict(list)
-        self._followers: dict[int, list[Process]] = defaultdict(list)
+        self._children: dict[int, list[Process]] = defaultdict(list)
         for entry in Path("/proc").iterdir():
             if entry.name.isdigit():
                 with suppress(OSError, ValueError):  # it has gone, or is another user's
@@ -47,8 +47,8 @@ class Census:
         self._alive.add(process)
         if head.endswith(b"(conmon"):
             self.monitors.add(process)
-        self._followers[int(parent)].append(process)
-        self._followers[int(session)].append(process)
+        self._children[int(parent)].append(process)
+        self._children[int(session)].append(process)
         for variable in os.fsdecode((entry / "environ").read_bytes()).split("\0"):
             if variable.startswith((ID_MARK, ADDRESS_MARK)):
                 self._marked[variable].append(process)
@@ -62,7 +62,7 @@ class Census:
         while pending:
             if (process := pending.pop()) not in found:
                 found.add(process)
-                pending += self._followers.get(process.pid, [])
+                pending += self._children.get(process.pid, [])
         return found
 
 
@@ -70,35 +70,35 @@ class Reaper:
     """Ends VMs' processes. VMs that go together share each scan of the machine."""
 
     def __init__(self) -> None:
-        self._next_census: asyncio.Task[Census] | None = None
+        self._next_scan: asyncio.Task[ProcessTable] | None = None
 
     async def end(self, marks: dict[str, str], grace: float) -> None:
         """Sends TERM, then KILL after `grace` seconds. Returns once none is left."""
         clock = asyncio.get_running_loop().time
-        census = await self._census()
-        found = census.find(marks)
-        # Only once: what they start in order to clean up must be left to finish.
-        _send(signal.SIGTERM if grace else signal.SIGKILL, found - census.monitors)
+        table = await self._scan()
+        found = table.find(marks)
+        # TERM is sent only once, so that the helpers that they start to clean up can finish.
+        _send(signal.SIGTERM if grace else signal.SIGKILL, found - table.monitors)
         deadline = clock() + grace
         while True:
-            census = await self._census()
-            # One empty scan proves little: amid exec, a process shows no environment.
-            earlier, found = found, census.find(marks, found)
+            table = await self._scan()
+            # It takes two empty scans, because a process shows no environment during exec.
+            earlier, found = found, table.find(marks, found)
             if not earlier and not found:
                 return
             if clock() >= deadline + MONITOR_GRACE:
                 _send(signal.SIGKILL, found)
             elif clock() >= deadline:
-                _send(signal.SIGKILL, found - census.monitors)
+                _send(signal.SIGKILL, found - table.monitors)
 
-    async def _census(self) -> Census:
-        self._next_census = self._next_census or asyncio.create_task(self._take_census())
-        return await asyncio.shield(self._next_census)
+    async def _scan(self) -> ProcessTable:
+        self._next_scan = self._next_scan or asyncio.create_task(self._scan_soon())
+        return await asyncio.shield(self._next_scan)
 
-    async def _take_census(self) -> Census:
+    async def _scan_soon(self) -> ProcessTable:
         await asyncio.sleep(SCAN_PAUSE)
-        self._next_census = None
-        return await asyncio.to_thread(Census)
+        self._next_scan = None
+        return await asyncio.to_thread(ProcessTable)
 
 
 def _send(number: int, processes: set[Process]) -> None:

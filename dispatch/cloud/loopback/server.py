@@ -18,7 +18,7 @@ from typing import Any
 import asyncssh
 
 from dispatch.cloud.loopback import records
-from dispatch.cloud.loopback.machine import Machine, Plug, furnish, unquoted_path
+from dispatch.cloud.loopback.machine import Endpoint, Machine, make_root, unquoted_path
 from dispatch.cloud.loopback.processes import Reaper
 from dispatch.cloud.loopback.records import Record
 
@@ -47,7 +47,7 @@ class Server:
         """Returns when no VM is left. A signal, or the loss of its directory, destroys them all."""
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
             asyncio.get_running_loop().add_signal_handler(number, self._stop)
-        await self._revive()
+        await self._take_over()
         async with await asyncio.start_unix_server(self._answer, sock=control, limit=MAX_REQUEST):
             while True:
                 await asyncio.sleep(WATCH_INTERVAL)
@@ -60,17 +60,19 @@ class Server:
     def _stop(self) -> None:
         self._stopping = True
 
-    async def _revive(self) -> None:
-        """Takes over from a server that was killed. To its VMs, the network was down a while."""
+    async def _take_over(self) -> None:
+        """Takes over from a server that was killed. Its VMs see only a network outage."""
         for record in records.load_all(self._directory):
-            plug = None
+            endpoint = None
             with suppress(OSError):
-                plug = Plug(record.address, record.port)
-            machine = self._machines[record.id] = Machine(self._directory / record.id, record, plug)
+                endpoint = Endpoint(record.address, record.port)
+            machine = self._machines[record.id] = Machine(
+                self._directory / record.id, record, endpoint
+            )
             if record.destroyed or not (self._directory / record.id).is_dir():
-                self._demolish(machine, GRACE)
+                self._tear_down(machine, GRACE)
             else:
-                with suppress(OSError):  # it stays out of reach, until it is destroyed for that
+                with suppress(OSError):  # it stays unreachable, so the pool will destroy it
                     await machine.listen()
 
     async def _answer(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
@@ -93,22 +95,22 @@ class Server:
             if machine.record.token == token:
                 return asdict(machine.record)
         asyncssh.import_public_key(fields["public_key"])
-        plug = Plug.anywhere(port)
+        endpoint = Endpoint.anywhere(port)
         directory = self._directory / f"lo-{secrets.token_hex(6)}"
         record = Record(
             id=directory.name,
             token=token,
-            address=plug.address,
-            port=plug.port,
+            address=endpoint.address,
+            port=endpoint.port,
             created_at=time.time(),
             host_key=asyncssh.generate_private_key("ssh-ed25519").export_private_key().decode(),
             root=str(unquoted_path(directory)),
             **fields,
         )
-        machine = self._machines[record.id] = Machine(directory, record, plug)
+        machine = self._machines[record.id] = Machine(directory, record, endpoint)
         try:
             records.save(self._directory, record)
-            furnish(directory)
+            make_root(directory)
             await machine.listen()
             await machine.boot(user_data)
         except (OSError, ValueError):
@@ -127,16 +129,16 @@ class Server:
 
     async def _destroy(self, vm_id: str, abruptly: bool = False) -> None:
         if (machine := self._machines.get(vm_id)) and not machine.record.destroyed:
-            self._demolish(machine, 0 if abruptly else GRACE)
+            self._tear_down(machine, 0 if abruptly else GRACE)
 
     def _find(self, vm_id: str) -> Machine:
         if vm_id not in self._machines:
             raise ValueError(f"there is no VM {vm_id}")
         return self._machines[vm_id]
 
-    def _demolish(self, machine: Machine, grace: float) -> None:
+    def _tear_down(self, machine: Machine, grace: float) -> None:
         async def finish() -> None:
-            await machine.demolish(self._reaper, grace)
+            await machine.tear_down(self._reaper, grace)
             records.record_path(self._directory, machine.record.id).unlink(missing_ok=True)
             del self._machines[machine.record.id]
 
@@ -155,6 +157,6 @@ if __name__ == "__main__":
     if os.fork():  # whoever started us need not wait for our end
         os._exit(0)
     # A busy VM takes six descriptors, and the usual soft limit is 1,024.
-    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 65536), most))
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, 65536), hard))
     asyncio.run(main(Path(sys.argv[1]), int(sys.argv[2]), socket.socket(fileno=int(sys.argv[3]))))

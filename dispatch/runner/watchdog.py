@@ -9,11 +9,11 @@ import subprocess
 import time
 from functools import partial
 
-from .detach import detach, ring
+from .detach import detach, wake
 from .files import read_json
 from .vm import ATTEMPT_NAME, Vm, entries
 
-LONGEST_SLEEP = 60.0
+MAX_SLEEP = 60.0
 
 
 def ensure_watchdog(vm: Vm) -> None:
@@ -29,16 +29,16 @@ def ensure_watchdog(vm: Vm) -> None:
 
 
 def _watch(vm: Vm) -> None:
-    """The latest session says what the timeout is, and touches its file when it is spoken to."""
+    """The session file holds the timeout, and the session touches it at every request."""
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
     heard, quiet_since = 0, time.monotonic()
     while vm.session.exists():
         timeout = read_json(vm.session).get("orphan_timeout")
         # The date is only compared for a change, so the wall clock may jump.
         touched = vm.session.stat().st_mtime_ns
-        if not timeout or touched != heard or any(map(ring, entries(vm.attempts, ATTEMPT_NAME))):
+        if not timeout or touched != heard or any(map(wake, entries(vm.attempts, ATTEMPT_NAME))):
             heard, quiet_since = touched, time.monotonic()
         elif time.monotonic() - quiet_since >= timeout:
             subprocess.run(["poweroff"], check=False)
             quiet_since = time.monotonic()
-        time.sleep(min(timeout / 10, LONGEST_SLEEP) if timeout else LONGEST_SLEEP)
+        time.sleep(min(timeout / 10, MAX_SLEEP) if timeout else MAX_SLEEP)

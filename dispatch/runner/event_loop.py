@@ -1,4 +1,4 @@
-"""A supervisor's one way to wait: for children, signals and the bell, while it copies output."""
+"""A supervisor's event loop. Every wait goes through it, so output is copied all the time."""
 
 from __future__ import annotations
 
@@ -13,13 +13,12 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from .detach import Link, detach, drain
+from .detach import OUTPUT, Fifos, detach, drain
 from .output import Output, mark
-from .processes import Identity, descendants
-from .reaper import become_subreaper, reap
+from .processes import Identity, become_subreaper, descendants, reap
 
 MAX_WAIT = 1.0
-OUTPUT_NEWS_INTERVAL = 0.2
+OUTPUT_NOTIFY_INTERVAL = 0.2
 
 
 class Child:
@@ -28,44 +27,44 @@ class Child:
         self.status: int | None = None  # -N after signal N
 
     def kill(self) -> None:
-        if self.status is None:  # until we reap it, the pid is still its own
+        if self.status is None:  # its pid cannot be reused before we reap it
             for process in descendants([self.pid]):
                 process.signal(signal.SIGKILL)
             os.kill(self.pid, signal.SIGKILL)
 
 
 class Result(NamedTuple):
-    status: int | None  # None if it was given up on
+    status: int | None  # None if we killed it for taking too long
     text: str
 
 
-class Watch:
-    def __init__(self, directory: Path, link: Link, sink: Output) -> None:
+class EventLoop:
+    def __init__(self, directory: Path, fifos: Fifos, sink: Output) -> None:
         self.terminated = False  # the VM is going down
-        self.rung = False
+        self.woken = False  # the session has changed one of our files
         self.childless = True
         self._directory = directory
-        self._link = link
+        self._fifos = fifos
         self._sink = sink
         self._children: dict[int, Child] = {}
         self._pidfd: int | None = None
         self._unseen_events = False
-        self._untold_output = False
-        self._told_at = time.monotonic()
-        self.output = link.pipe
+        self._has_new_output = False
+        self._notified_at = time.monotonic()
+        self.output = fifos.output
         os.set_blocking(self.output, True)
-        self._reader = os.open(directory / "pipe", os.O_RDONLY | os.O_NONBLOCK)
+        self._reader = os.open(directory / OUTPUT, os.O_RDONLY | os.O_NONBLOCK)
         self._signals = become_subreaper()
         signal.signal(signal.SIGTERM, self._on_term)
         signal.pthread_sigmask(signal.SIG_SETMASK, ())
         self._poll = select.poll()
-        for descriptor in (self._reader, self._signals, link.bell):
+        for descriptor in (self._reader, self._signals, fifos.control):
             self._poll.register(descriptor, select.POLLIN)
 
     def close(self) -> None:
-        """To the session this is the same as the supervisor's end."""
+        """Closes the FIFOs, which tells the session that this supervisor has finished."""
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
-        for descriptor in (signal.set_wakeup_fd(-1), self._signals, self._reader, *self._link):
+        for descriptor in (signal.set_wakeup_fd(-1), self._signals, self._reader, *self._fifos):
             os.close(descriptor)
 
     def _on_term(self, *_: object) -> None:
@@ -75,11 +74,11 @@ class Watch:
         if child := self._children.pop(pid, None):
             child.status = status
 
-    def tell(self) -> None:
-        """Has the session, if there is one, look at our files."""
-        self._untold_output, self._told_at = False, time.monotonic()
+    def notify(self) -> None:
+        """Tells the session, if there is one, to read our files again."""
+        self._has_new_output, self._notified_at = False, time.monotonic()
         with suppress(BlockingIOError):
-            os.write(self._link.pulse, b".")
+            os.write(self._fifos.status, b".")
 
     def wait(self, timeout: float = MAX_WAIT) -> None:
         """Returns when something may have happened."""
@@ -108,20 +107,20 @@ class Watch:
                 self._poll.register(self._pidfd, select.POLLIN)
 
     def _wait(self, timeout: float) -> set[int]:
-        timeout = min(timeout, OUTPUT_NEWS_INTERVAL if self._untold_output else MAX_WAIT)
+        timeout = min(timeout, OUTPUT_NOTIFY_INTERVAL if self._has_new_output else MAX_WAIT)
         ready = {descriptor for descriptor, _ in self._poll.poll(max(0, timeout) * 1000)}
         if self._pidfd in ready:
             self.wake_at_end_of(None)
-        if self._link.bell in ready:
-            drain(self._link.bell)
-            self.rung = True
+        if self._fifos.control in ready:
+            drain(self._fifos.control)
+            self.woken = True
         if self._signals in ready:
             drain(self._signals)
             self.childless = not reap(self._on_end)
         if self._reader in ready:
             self.copy_output()
-        if self._untold_output and time.monotonic() >= self._told_at + OUTPUT_NEWS_INTERVAL:
-            self.tell()
+        if self._has_new_output and time.monotonic() >= self._notified_at + OUTPUT_NOTIFY_INTERVAL:
+            self.notify()
         return ready
 
     def pause(self, seconds: float, until: Callable[[], bool] = lambda: False) -> None:
@@ -132,13 +131,13 @@ class Watch:
     def copy_output(self) -> None:
         with suppress(BlockingIOError):
             self._sink.take(self._reader)
-            self._untold_output = True
+            self._has_new_output = True
 
     def mark(self, text: str) -> None:
         """Puts a notice of ours in the output, after all that has been printed so far."""
         self.copy_output()
         self._sink.write(mark(text))
-        self._untold_output = True
+        self._has_new_output = True
 
     def fork(self, work: Callable[[], None], crash_log: Path, *keep: int) -> Child:
         """Does `work` in a process that has only `output` and the descriptors in `keep`."""
@@ -187,7 +186,7 @@ class Watch:
 
 
 def after(seconds: float) -> Callable[[], bool]:
-    """A test of whether that long has passed since now."""
+    """Returns a function that says whether that many seconds have passed since this call."""
     deadline = time.monotonic() + seconds
     return lambda: time.monotonic() >= deadline
 
