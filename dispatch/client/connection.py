@@ -4,13 +4,16 @@ import http.client
 import json
 import ssl
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
-from typing import Any, NamedTuple
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
+from contextlib import asynccontextmanager, closing, contextmanager
+from typing import TYPE_CHECKING, Any, NamedTuple
 from urllib.parse import SplitResult, urlencode, urlsplit
 
 from dispatch.config.tls import client_context
 from dispatch.model.text import printable
+
+if TYPE_CHECKING:
+    from aiohttp import ClientWebSocketResponse
 
 CONNECT_TIMEOUT = 10
 TIMEOUT = 120
@@ -103,6 +106,28 @@ class Connection:
                 if time.monotonic() > deadline:
                     raise
                 time.sleep(RETRY_INTERVAL)
+
+    @asynccontextmanager
+    async def websocket(self, target: str) -> AsyncIterator["ClientWebSocketResponse"]:
+        import aiohttp  # slow to import, and few commands need it
+
+        url, connection = self._connect()
+        connection.close()
+        host = f"[{connection.host}]" if ":" in connection.host else connection.host
+        try:
+            async with (
+                aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(TIMEOUT)) as session,
+                session.ws_connect(
+                    f"{url.scheme}://{host}:{connection.port}{target}",
+                    headers={"Authorization": f"Bearer {self._token}"},
+                    ssl=False if self._insecure else client_context(),
+                ) as socket,
+            ):
+                yield socket
+        except aiohttp.WSServerHandshakeError as error:
+            raise Refused(error.status, _errors(error.status, error.message.encode())) from None
+        except (aiohttp.ClientError, TimeoutError) as error:
+            raise Unreachable(f"no answer from the service: {printable(str(error))}") from None
 
     @contextmanager
     def _request(

@@ -12,6 +12,7 @@ import structlog
 from aiohttp import web
 
 from dispatch.api.app import open_management
+from dispatch.api.terminals import terminal_routes
 from dispatch.backends.arvados.client import ArvadosClient
 from dispatch.backends.connect import connector, public_key
 from dispatch.cloud.drivers import make_cloud
@@ -123,6 +124,7 @@ async def open_service(settings: Settings) -> AsyncIterator[Service]:
         )
         if isinstance(controller, Store):
             app.add_routes(controller_routes(controller, credentials, lambda: dispatcher.settings))
+            app.add_routes(terminal_routes(dispatcher.pool, credentials))
         management = open_management(dispatcher, credentials.management_token)
         app.add_routes(await stack.enter_async_context(management))
         await runner.setup()

@@ -25,7 +25,7 @@ async def listing(self):
 web.AppRunner.setup = listing
 """
 # The management token is for whoever watches and stops things. It must never run a command.
-ROOT_ONLY = re.compile(r"/(submit|retry|lock|unlock|current)$")
+ROOT_ONLY = re.compile(r"/(submit|retry|lock|unlock|current|exec|ssh)$")
 DEEP = b"[" * 100_000
 
 
