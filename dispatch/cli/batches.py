@@ -5,23 +5,21 @@ import sys
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
 from functools import wraps
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from dispatch.cli.client import controller_client
 from dispatch.cli.display import counted, note
 from dispatch.cli.options import with_settings
+from dispatch.cli.progress import Counts, Steps, progress_bar, progress_lines
 from dispatch.client import routes
 from dispatch.client.connection import Connection, ServiceError
 from dispatch.client.routes import PAGE, Action, Record, batch_counts, page
 
 if TYPE_CHECKING:
     from dispatch.config.settings import Settings
-
-SECONDS_BETWEEN_LINES = 5
 
 
 def uuids_or_batch(command: Callable[..., None]) -> Callable[..., None]:
@@ -69,27 +67,11 @@ def _change(settings: "Settings", action: Action, uuids: list[str], batch: str |
     if batch is None:
         return routes.change(client, action, uuids)
     total = batch_counts(client, batch)["total"]  # a mistyped name must not pass for success
-    with _progress_lines() as show:
+    with progress_lines() as show:
         for changed in routes.change_batch(client, action, batch):
             if routes.CHANGES_PER_REQUEST <= changed < total:
                 show(f"{changed:,} so far, of at most {total:,}")
     return changed
-
-
-class Counts(NamedTuple):
-    waiting: int = 0
-    running: int = 0
-    succeeded: int = 0
-    failed: int = 0
-    cancelled: int = 0
-
-    @property
-    def ended(self) -> int:
-        return self.succeeded + self.failed + self.cancelled
-
-    def __str__(self) -> str:
-        parts = [f"{count:,} {name}" for name, count in self._asdict().items() if count]
-        return f"{self.ended:,}/{sum(self):,} ended: {', '.join(parts)}"
 
 
 @click.command()
@@ -103,12 +85,15 @@ def wait(settings: "Settings", uuids: list[str], batch: str | None) -> None:
     client = controller_client(settings, patient=True)
     updates = _of_uuids(client, uuids) if batch is None else _of_batch(client, batch)
     counts, pause = next(updates), 0.05
-    with _progress_bar() if sys.stderr.isatty() else _progress_lines() as show:
+    steps = Steps(client, batch)
+    with progress_bar(steps) if sys.stderr.isatty() else progress_lines(steps) as show:
         while counts.ended < sum(counts):
             show(counts)
             time.sleep(pause)
             counts, pause = next(updates), min(pause * 1.2, 1)
     click.echo(counts)
+    for line in steps.lines(fresh=True):
+        click.echo(line, err=True)
     if counts.failed or counts.cancelled:
         scope = "" if batch is None else f" --batch {shlex.quote(batch)}"
         note(f"to see why: dispatch containers --failed{scope}")
@@ -117,14 +102,7 @@ def wait(settings: "Settings", uuids: list[str], batch: str | None) -> None:
 
 def _of_batch(client: Connection, batch: str) -> Iterator[Counts]:
     while True:
-        counts = batch_counts(client, batch)
-        yield Counts(
-            waiting=counts["queued"],
-            running=counts["locked"] + counts["running"],
-            succeeded=counts["complete"] + counts["cancelled"] - counts["failed"],
-            failed=counts["failed"] - counts["cancelled"],
-            cancelled=counts["cancelled"],
-        )
+        yield Counts.of(batch_counts(client, batch))
 
 
 def _of_uuids(client: Connection, uuids: Sequence[str]) -> Iterator[Counts]:
@@ -164,29 +142,3 @@ def _outcome(record: Record) -> str:
     if record["state"] == "Complete":
         return "succeeded" if record["exit_code"] == 0 else "failed"
     return "waiting" if record["state"] == "Queued" else "running"
-
-
-@contextmanager
-def _progress_bar() -> Iterator[Callable[[Counts], None]]:
-    from rich.console import Console
-    from rich.progress import BarColumn, Progress, TimeElapsedColumn
-
-    columns = BarColumn(bar_width=24), "{task.description}", TimeElapsedColumn()
-    with Progress(*columns, console=Console(stderr=True), transient=True) as bar:
-        task = bar.add_task("")
-        yield lambda counts: bar.update(
-            task, description=str(counts), completed=counts.ended, total=sum(counts)
-        )
-
-
-@contextmanager
-def _progress_lines() -> Iterator[Callable[[object], None]]:
-    shown, quiet_until = None, 0.0
-
-    def show(counts: object) -> None:
-        nonlocal shown, quiet_until
-        if counts != shown and time.monotonic() >= quiet_until:
-            click.echo(counts, err=True)
-            shown, quiet_until = counts, time.monotonic() + SECONDS_BETWEEN_LINES
-
-    yield show

@@ -15,6 +15,7 @@ import click
 from dispatch.cli.client import controller_client, management_client
 from dispatch.cli.display import counted, dollars, note, plain, print_table
 from dispatch.cli.options import with_settings
+from dispatch.cli.progress import Steps
 from dispatch.cli.records import DEPENDENCY_FIELDS, dependency_status, why_it_ended
 from dispatch.client.connection import Refused
 from dispatch.client.routes import FINAL, Filter, Record, batch_counts, every
@@ -78,6 +79,8 @@ def containers(
         _print_items(every(client, filters, None))
     else:
         _print_records(every(client, filters, TABLE_FIELDS), failed)
+        for line in Steps(client, batch).lines():
+            click.echo(line, err=True)
 
 
 def _queue(settings: "Settings") -> Iterator[Record]:

@@ -19,6 +19,9 @@ if TYPE_CHECKING:
 
 MAX_BYTES = 128 * 2**20  # the controller's limit
 
+_INDENTED_OR_ARRAY = re.compile(rb"\s*(\[|\{(.*[^}\s])?[ \t]*\n)")  # its first line has no end
+_VALUE = re.compile(r"[^\s,]")
+
 
 class BadFile(click.ClickException):
     exit_code = 2
@@ -41,7 +44,7 @@ class Lines(NamedTuple):
 def submit(settings: "Settings", file: BinaryIO, batch: str | None) -> None:
     """Queue many containers, and print their UUIDs.
 
-    FILE holds JSON Lines or a YAML list; - is standard input. The fields are the options of
+    FILE holds JSON Lines, JSON or a YAML list; - is standard input. The fields are the options of
     `dispatch run`, with _ for -. All are accepted, or none.
 
     \b
@@ -68,10 +71,38 @@ def _read(file: BinaryIO, name: str) -> Lines:
     except UnicodeDecodeError as error:
         line = content.count(b"\n", 0, error.start) + 1
         raise BadFile(f"{name}: line {line}: not UTF-8 text: save it as UTF-8") from None
-    uncommented = re.sub(rb"(?m)^[ \t]*#.*", b"", re.sub(rb"\r\n?", b"\n", content))
-    if re.match(rb"\s*(\{|\Z)", uncommented):
+    uncommented = re.sub(rb"(?m)^[ \t]*(#|//).*", b"", re.sub(rb"\r\n?", b"\n", content))
+    if _INDENTED_OR_ARRAY.match(uncommented):
+        try:
+            return _from_json(uncommented.decode())
+        except json.JSONDecodeError as error:
+            if not uncommented.lstrip().startswith(b"["):  # which may still be YAML
+                raise BadFile(f"{name}: line {error.lineno}: not valid JSON: {error.msg}") from None
+        except RecursionError:
+            raise BadFile(f"{name}: nested too deeply") from None
+    elif re.match(rb"\s*(\{|\Z)", uncommented):
         return Lines(uncommented, lambda line, field: line)
     return _from_yaml(content, name)
+
+
+def _from_json(text: str) -> Lines:
+    """An array of records, or records of several lines each. Each is sent as it was written."""
+    decoder, spans = json.JSONDecoder(parse_int=str), []
+    position, end = len(text) - len(text.lstrip()), len(text.rstrip())
+    if text[position] == "[":
+        # To check it. With the hook, a long array is not built in memory.
+        json.loads(text, object_pairs_hook=lambda pairs: None, parse_int=str)
+        position, end = position + 1, end - 1
+    while (start := _VALUE.search(text, position, end)) is not None:
+        _, position = decoder.raw_decode(text, start.start())
+        spans.append((start.start(), position))
+
+    def source_line(line: int, field: str) -> int:
+        start, end = spans[line - 1]
+        return text.count("\n", 0, max(start, text.find(f'"{field}"', start, end))) + 1
+
+    lines = (text[start:end].replace("\n", " ") for start, end in spans)
+    return Lines("\n".join(lines).encode(), source_line)
 
 
 def _from_yaml(content: bytes, name: str) -> Lines:

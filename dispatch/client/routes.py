@@ -62,6 +62,10 @@ def batch_counts(service: Connection, batch: str) -> dict[str, int]:
     raise ServiceError(f"there is no container in a batch named {batch!r}")
 
 
+def steps(service: Connection, batch: str) -> list[Record]:
+    return list(service.get("/dispatch/v1/steps", batch=batch)["items"])
+
+
 def change(service: Connection, action: Action, uuids: Sequence[str]) -> int:
     """Returns how many changed."""
     return int(service.post(f"/dispatch/v1/{action}", {"uuids": uuids})["changed"])

@@ -21,7 +21,8 @@ MAX_POSTGRES_KEY = 2000  # bytes
 
 _SPEC = TypeAdapter(with_config(ConfigDict(extra="forbid", allow_inf_nan=False))(Spec))
 _FIELDS = ["command", *(option.written for option in OPTIONS)]
-_AS_PAIRS = json.JSONDecoder(object_pairs_hook=tuple, parse_int=str)
+# Objects as tuples of pairs, and fractions as text: the version 1.10 must not become 1.1.
+_AS_WRITTEN = json.JSONDecoder(object_pairs_hook=tuple, parse_float=str)
 
 
 class Entry(NamedTuple):
@@ -140,23 +141,22 @@ async def read_submission(
 
 def _decode(line: bytes) -> object:
     try:
-        record = from_json(line)
+        from_json(line)  # unlike the standard parser, it limits depth and refuses lone surrogates
     except ValueError as error:
         raise BadRequest(f"not valid JSON: {error}".replace("line 1 column", "column")) from None
-    if isinstance(record, dict) and (keys := [*_repeated_keys(_AS_PAIRS.decode(line.decode()))]):
-        raise BadRequest(*(f"{key}: written twice" for key in keys))
-    return record
+    return _with_dicts(_AS_WRITTEN.decode(line.decode()))
 
 
-def _repeated_keys(pairs: tuple[tuple[str, object], ...]) -> Iterator[str]:
-    """A JSON parser would silently keep the last value of each."""
-    seen = set()
-    for key, value in pairs:
-        if key in seen:
-            yield key[:100]
-        seen.add(key)
-        if isinstance(value, tuple):
-            yield from (f"{key[:100]}.{inner}" for inner in _repeated_keys(value))
+def _with_dicts(value: object, place: str = "") -> object:
+    """Refuses a repeated key, of which a JSON parser would silently keep the last value."""
+    if not isinstance(value, tuple):
+        return value
+    mapping = {}
+    for key, inner in value:
+        if key in mapping:
+            raise BadRequest(f"{place}{key[:100]}: written twice")
+        mapping[key] = _with_dicts(inner, f"{place}{key[:100]}.")
+    return mapping
 
 
 async def _split_lines(chunks: AsyncIterator[bytes]) -> AsyncIterator[list[bytes]]:

@@ -1,6 +1,7 @@
 """Reading containers: a page at a time, and as the API shows them."""
 
 import json
+import re
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -21,6 +22,7 @@ from dispatch.model.container import Container, State, Status
 
 PAGE = 1000
 PAGE_BYTES = 4 * 2**20  # of specs; a page has at least one record
+MAX_NAMES = 5000  # in a batch that is counted by step
 
 Record = dict[str, Any]
 
@@ -169,11 +171,40 @@ _BATCH_COUNTS = Query(_COUNTS.where(batch_counts.c.batch == bindparam("batch")))
 
 
 def batches(sql: Connection, only: str | None) -> list[Record]:
+    rows = _ALL_COUNTS(sql) if only is None else _BATCH_COUNTS(sql, batch=only)
+    return _totals("batch", rows)
+
+
+_FAILED = func.coalesce(_c.exit_code, 1) != 0
+_IN_PIPELINE = _c.array_id.is_not(None) | _c.spec.contains('"after":')
+_BY_NAME = Query(
+    select(_c.name, _c.state, func.count(), func.count().filter(_FAILED))
+    .add_columns(func.count().filter(_IN_PIPELINE))
+    .where(_c.batch == bindparam("batch"))
+    .group_by(_c.name, _c.state)
+    .order_by(func.min(_c.id))
+    .limit(MAX_NAMES + 1)
+)
+
+
+def steps(sql: Connection, batch: str) -> list[Record]:
+    """Counts by name, with # for digits. There are none unless the batch has arrays or `after`."""
+    rows = _BY_NAME(sql, batch=batch)
+    if len(rows) > MAX_NAMES or not any(in_pipeline for *_, in_pipeline in rows):
+        return []
+    counts: list[Sequence[Any]] = []
+    for name, state, count, unsuccessful, _ in rows:
+        step, failed = re.sub(r"\d+", "#", name), unsuccessful * State(state).final
+        counts += [(step, state, 1, failed), (step, state, 0, count - failed)]
+    return _totals("step", counts)
+
+
+def _totals(key: str, rows: Sequence[Sequence[Any]]) -> list[Record]:
+    """From rows of a name, a state, whether they failed, and a count."""
     zeros = dict.fromkeys(["total", *(state.lower() for state in State), "failed"], 0)
     totals: defaultdict[str, dict[str, int]] = defaultdict(zeros.copy)
-    rows = _ALL_COUNTS(sql) if only is None else _BATCH_COUNTS(sql, batch=only)
-    for batch, state, failed, count in rows:
-        totals[batch]["total"] += count
-        totals[batch][state.lower()] += count
-        totals[batch]["failed"] += failed * count
-    return [{"batch": batch, **counts} for batch, counts in totals.items()]
+    for name, state, failed, count in rows:
+        totals[name]["total"] += count
+        totals[name][state.lower()] += count
+        totals[name]["failed"] += failed * count
+    return [{key: name, **counts} for name, counts in totals.items()]

@@ -42,7 +42,8 @@ class Parsed:
 
 
 def _text(value: Any) -> str:
-    # A float would not come out as it was written: 1.10 is 1.1.
+    if isinstance(value, bool):
+        return str(value).lower()
     if type(value) not in (str, int):
         raise ValueError("expected text: put it in quotes")
     if "\0" in str(value):
@@ -69,7 +70,11 @@ def _memory(value: Any) -> int:
 
 
 def _duration(value: Any) -> float:
-    if (seconds := parse_duration(str(value))) > MAX_SECONDS:
+    # Arvados's syntax has no days.
+    days = re.fullmatch(r"([0-9]{1,9}(?:\.[0-9]{1,9})?)d(.*)", str(value).strip())
+    seconds = parse_duration((days[2] or "0") if days else str(value))
+    seconds += float(days[1]) * 86400 if days else 0
+    if seconds > MAX_SECONDS:
         raise ValueError("expected less than 30 years")
     return seconds
 

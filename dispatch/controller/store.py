@@ -125,7 +125,11 @@ class Store:
             rows = records.page(sql, _CHANGED(sql, after=start.after, began=start.began or 0))
             if not rows:
                 return Changes([], str(Cursor(_REVISION(sql)[0][0])))
-            changed = [(row.status(self.lock_holder), row.container()) for row in rows]
+            statuses = (row.status(self.lock_holder) for row in rows)
+            changed = [
+                (status, Container(row.uuid) if status.state.final else row.container())
+                for status, row in zip(statuses, rows, strict=True)
+            ]
             return Changes(changed, str(start._replace(after=rows[-1].revision)))
 
         return await self.notifier.poll(

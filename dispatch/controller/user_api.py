@@ -74,6 +74,7 @@ class UserApi:
             Route("POST", f"{BASE}/cancel", self.cancel, management=True),
             Route("POST", f"{BASE}/retry", self.retry),
             Route("GET", f"{BASE}/batches", self.batches, management=True),
+            Route("GET", f"{BASE}/steps", self.steps, management=True),
             Route("GET", f"{BASE}/cost", self.cost, management=True),
         ]
 
@@ -113,6 +114,10 @@ class UserApi:
 
     async def batches(self, call: Call) -> web.Response:
         query = partial(records.batches, only=call.params.get("batch"))
+        return reply({"items": await self._database.read(query)})
+
+    async def steps(self, call: Call) -> web.Response:
+        query = partial(records.steps, batch=call.params.get("batch", ""))
         return reply({"items": await self._database.read(query)})
 
     async def cost(self, call: Call) -> web.Response:

@@ -106,7 +106,8 @@ class BuiltinController(Controller, Protocol):
     async def changes(self, cursor: str) -> Changes:
         """A page of the containers changed since `cursor`; waits a while if there are none.
 
-        The cursor "" begins with every container that is not final.
+        The cursor "" begins with every container that is not final. One that is final may come
+        with nothing but its UUID, and one that waits for another does not come at all.
         """
 
     async def job(self, uuid: str) -> Job:

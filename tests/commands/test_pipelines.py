@@ -33,7 +33,16 @@ async def test_one_that_waits_says_for_what_and_a_retry_resumes_it(user, control
 
     await controller.run(first, exit_code=1)
     assert "dependency failed: count did not succeed" in (await user("show", total)).stdout
+    steps = [
+        "  split: 1/1 ended: 1 succeeded",
+        "  count: 1/2 ended: 1 waiting, 1 failed",
+        "  total: 1/1 ended: 1 cancelled",
+    ]
+    assert (await user("containers", "--batch", "p")).stderr.splitlines()[-3:] == steps
     assert (await user("retry", "--batch", "p")).stdout == "queued 2 containers again\n"
+
+    await user("cancel", "--batch", "p")
+    assert "  count: 2/2 ended: 2 cancelled\n" in (await user("wait", "--batch", "p")).stderr
 
 
 async def test_an_unknown_name_is_refused_with_its_line_in_the_file(user, controller):

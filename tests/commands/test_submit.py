@@ -1,4 +1,5 @@
 import asyncio
+import json
 
 import pytest
 
@@ -16,6 +17,11 @@ YAML = "# two\n- command: [sleep, 1.10]\n  env: {V: no}\n- command: [é]\n  vcpu
         "\ufeff" + LINES.replace("\n", "\r\n"),
         "\n " + LINES.replace("\n", "\r\r").rstrip(),
         f"[{LINES.replace(chr(10), ',', 1)}]",
+        f"// two\n{LINES}",
+        LINES.replace('"1.10"', "1.10"),
+        LINES.replace(", ", ",\n  ").replace("{", "{\n"),
+        json.dumps([*map(json.loads, LINES.splitlines())], indent="\t"),
+        "[{command: [sleep, 1.10], env: {V: no}}, {command: [é], vcpus: 2}]",
         YAML,
         "\ufeff" + YAML.replace("\n", "\r\n"),
     ],
@@ -35,6 +41,10 @@ async def test_a_file_reads_the_same_however_it_was_saved(user, controller, text
         (LINES + '{"command": ', "line 3: not valid JSON"),
         (LINES + '{"ram": "9GB", "command": ["x"], "ram": "1GB"}', "line 3: ram: written twice"),
         ('{"command": ["x"], "env": {"V": "a", "V": "b"}}', "line 1: env.V: written twice"),
+        ('[{"command": ["x"]},\n {"command": ["x"],\n  "ram": "big"}]', "line 3: ram: expected"),
+        ('{\n "command": ["x"]\n "ram": "1GB"\n}', "line 3: not valid JSON"),
+        pytest.param("[" * 100_000, "nested too deeply", id="deep"),
+        ("[]", "there is no container in it"),
         (YAML + "  ram: big", "line 6: ram: expected a size"),
         (YAML + "- name: x", "line 6: command: is required"),
         (YAML + "  vcpus: 3", "written twice"),
@@ -52,6 +62,18 @@ async def test_a_bad_file_is_refused_whole_with_the_place(user, controller, cont
     assert str(path) in result.stderr
     assert fault in result.stderr
     assert await controller.uuids() == []
+
+
+async def test_values_are_taken_as_people_write_them(user, controller):
+    text = (
+        r"""[{"command": ["\ud83d\ude80"], "env": {"A": true, "B": 0.001}, "time_limit": "2d1h"}]"""
+    )
+    record = await controller.record((await user("submit", "-", input=text)).stdout.strip())
+    assert (record["command"], record["environment"]) == (
+        ["\N{ROCKET}"],
+        {"A": "true", "B": "0.001"},
+    )
+    assert record["time_limit"] == 49 * 3600
 
 
 async def test_a_fault_early_in_a_large_file_is_still_told(user, controller):

@@ -28,6 +28,7 @@ async def test_every_route_needs_a_token_and_few_take_the_management_one(control
         "GET containers/{uuid}",
         "GET containers/{uuid}/output",
         "GET batches",
+        "GET steps",
         "GET cost",
         "POST cancel",
     }

@@ -103,6 +103,14 @@ async def test_each_member_of_an_array_has_its_index_and_waits_for_its_match(con
     assert await ready(controller) == [a4, a5, b6]
     assert (await controller.record(b6))["array_index"] == 6
 
+    steps = (await controller.get("/dispatch/v1/steps", batch=""))["items"]
+    assert [(it["step"], it["queued"], it["complete"], it["failed"]) for it in steps] == [
+        ("a", 2, 1, 0),
+        ("b", 2, 0, 0),
+        ("one", 1, 0, 0),
+        ("total", 1, 0, 0),
+    ]
+
     for uuid in a4, a5, b6:
         await controller.run(uuid)
     assert await ready(controller) == [b5, one]

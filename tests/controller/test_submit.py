@@ -48,7 +48,7 @@ async def test_100000_at_once_get_uuids_in_order(controller):
         ({"gpus": "two"}, "gpus: expected a whole number"),
         ({"port": [70000]}, "port.0: expected a port"),
         ({"env": {"A=B": "x"}}, "env.A=B: expected a variable's name"),
-        ({"env": {"V": 1.10}}, "env.V: expected text"),
+        ({"env": {"V": [1]}}, "env.V: expected text"),
         ({"secret": ["NOPE"]}, "secret: Dispatch.Secrets has no 'NOPE'"),
         ({"mount": ["data:/in"]}, "mount.0: expected two absolute paths"),
         ({"vram": "8GiB"}, "vram: needs gpus"),

@@ -5,7 +5,8 @@ import shutil
 import signal
 import subprocess
 import tempfile
-from dataclasses import dataclass
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from urllib.parse import quote
 from uuid import uuid4
@@ -19,9 +20,20 @@ from tests.support.waiting import until
 PASSWORD = "pass word'with\\quotes"
 
 
-@dataclass(frozen=True)
 class Postgres:
-    port: int
+    def __init__(self, port, spawn):
+        self.port = port
+        self._spawn = spawn
+
+    def start(self):
+        self._process = self._spawn()
+        until(lambda: self._process.poll() is not None or self.answers())
+        assert self._process.poll() is None, "PostgreSQL did not start"
+
+    def crash(self):
+        """It stops at once, and must recover from its log when it next starts."""
+        self._process.send_signal(signal.SIGQUIT)
+        self._process.wait()
 
     @property
     def connection(self):
@@ -74,6 +86,12 @@ def database(request):
 
 @pytest.fixture(scope="module")
 def postgres():
+    with postgres_server() as server:
+        yield server
+
+
+@contextmanager
+def postgres_server():
     versions = sorted(Path("/usr/lib/postgresql").glob("*/bin"), reverse=True)
     programs = Path(require("initdb", "postgresql", *versions)).parent
     # It refuses to run as root, and no other user can enter pytest's directories.
@@ -86,15 +104,18 @@ def postgres():
         initdb = (
             "-D data -U arvados -A scram-sha-256 --pwfile password --no-sync --no-locale -E UTF8"
         )
-        subprocess.run([programs / "initdb", *initdb.split()], cwd=home, check=True, **user)
-        database = Postgres(free_port())
-        options = f"-D data -F -h 127.0.0.1 -p {database.port} -k {home}"
-        with subprocess.Popen(
-            [programs / "postgres", *options.split()], cwd=home, **user
-        ) as server:
-            try:
-                until(lambda: server.poll() is not None or database.answers())
-                assert server.poll() is None, "PostgreSQL did not start"
-                yield database
-            finally:
-                server.send_signal(signal.SIGQUIT)
+        subprocess.run(
+            [programs / "initdb", *initdb.split()],
+            cwd=home,
+            check=True,
+            stdout=subprocess.DEVNULL,
+            **user,
+        )
+        port = free_port()
+        command = [programs / "postgres", *f"-D data -F -h 127.0.0.1 -p {port} -k {home}".split()]
+        server = Postgres(port, partial(subprocess.Popen, command, cwd=home, **user))
+        try:
+            server.start()
+            yield server
+        finally:
+            server.crash()
