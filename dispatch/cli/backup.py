@@ -50,8 +50,8 @@ def restore(settings: "Settings", file: Path) -> None:
     if replaced:
         note(f"what was there before is now in {replaced}")
     note(
-        "restored. When the service starts, it stops the containers that the backup does not "
-        "know of, and runs again those that had not ended in it"
+        "restored. When the service starts, it stops any container that was submitted since the "
+        "backup, and runs again any that has ended since"
     )
 
 
