@@ -9,7 +9,7 @@ import pytest
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat
 
-from dispatch.cloud.loopback.processes import ID_MARK, Census
+from dispatch.cloud.loopback.processes import ID_MARK, ProcessTable
 from dispatch.config.load import load_settings
 from tests.live.journal import Journal
 from tests.live.promises import Deeds, Evidence, breaches
@@ -163,7 +163,7 @@ class Site(Service):
 
     def leftovers(self):
         """The processes of VMs that have gone."""
-        census = Census()
+        census = ProcessTable()
         return [it for vm_id in self.journal.vms() for it in census.find({ID_MARK: vm_id})]
 
     def check(self):
