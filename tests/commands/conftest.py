@@ -66,10 +66,10 @@ class User:
             CliRunner().invoke, main, self._words(command, args), catch_exceptions=False, **options
         )
 
-    async def spawn(self, command, *args, stderr=PIPE):
+    async def spawn(self, command, *args, stdout=PIPE, stderr=PIPE):
         words = sys.executable, "-m", "dispatch", *self._words(command, args)
         process = await asyncio.create_subprocess_exec(
-            *words, stdout=PIPE, stderr=stderr, preexec_fn=hear_ctrl_c
+            *words, stdout=stdout, stderr=stderr, preexec_fn=hear_ctrl_c
         )
         self.processes.append(process)
         return process

@@ -1,4 +1,5 @@
 import asyncio
+import os
 import signal
 
 import pytest
@@ -180,3 +181,13 @@ async def test_run_wait_and_logs_ride_out_a_restart(user):
         await controller.end(attempt)
         assert await run.stdout.read() == await follow.stdout.read() == b"after\n"
         assert [await process.wait() for process in (run, follow, wait)] == [0, 0, 0]
+
+
+async def test_when_nobody_reads_the_output_it_names_the_container_that_goes_on(user, controller):
+    reader, writer = os.pipe()
+    os.close(reader)
+    run = await user.spawn("run", "true", stdout=writer)
+    os.close(writer)
+    await controller.start(uuid := await submitted(controller), b"hello")
+    _, errors = await run.communicate()
+    assert (run.returncode, f"{uuid} goes on" in errors.decode()) == (1, True)
