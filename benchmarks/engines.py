@@ -17,7 +17,7 @@ from benchmarks.stopwatch import AT_A_TIME
 from tests.support.docker import Docker, running_docker
 from tests.support.podman import Podman, running_podman
 
-BATCH = 4 * AT_A_TIME
+BATCH = 3 * AT_A_TIME
 ROUNDS = 3
 SAME_LIMITS = ["--init", "--log-driver=none", "--cpus=1", "--memory=256m", "--memory-swap=256m"]
 

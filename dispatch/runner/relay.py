@@ -8,13 +8,15 @@ from __future__ import annotations
 import os
 import re
 import struct
+import threading
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import closing, suppress
 from http.client import HTTPResponse
 from pathlib import Path
 
 from .engine_api import Engine, EngineDown, EngineError
 from .files import append_line
+from .output import HEAD, MAX_PIPE, TAIL
 from .wire import Json, encode
 
 _FRAME_HEADER = struct.Struct(">BxxxI")  # which stream, and how many bytes follow
@@ -31,12 +33,13 @@ def relay(
     engine: Engine, attached: HTTPResponse, facts: Iterator[Json], pipe: int, notes: Path
 ) -> None:
     engine.block_on_reads()
-    with suppress(EngineDown, EngineError):  # the notes then have no exit code
+    # After a failure, the notes have no exit code.
+    with closing(_BufferedPipe(pipe)) as output, suppress(EngineDown, EngineError):
         with engine.reading():
             pieces = _pieces(attached)
-            _write(pipe, _opening(pieces, notes))
+            output.write(_opening(pieces, notes))
             for piece in pieces:
-                _write(pipe, piece)
+                output.write(piece)
         for fact in facts:
             _note(notes, fact)
 
@@ -64,10 +67,48 @@ def _opening(pieces: Iterator[bytes], notes: Path) -> bytes:
     return opening
 
 
-def _write(pipe: int, data: bytes) -> None:
-    while data:
-        data = data[os.write(pipe, data) :]
-
-
 def _note(notes: Path, fact: Json) -> None:
-    append_line(notes, encode(fact))
+    with suppress(OSError):  # a crash here would lose the output that is still buffered
+        append_line(notes, encode(fact))
+
+
+class _BufferedPipe:
+    """Lets the relay go on reading while the supervisor or the disk is stalled.
+
+    Two seconds after a container's end, Docker silently drops output that has not been read. The
+    buffer is as large as the output that is kept, so a longer one is marked as cut in any case.
+    """
+
+    def __init__(self, pipe: int) -> None:
+        self._pipe = pipe
+        self._pending = bytearray()
+        self._closed = False
+        self._changed = threading.Condition()
+        self._writer = threading.Thread(target=self._drain)
+        self._writer.start()
+
+    def write(self, data: bytes) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: len(self._pending) < HEAD + TAIL)
+            self._pending += data
+            self._changed.notify()
+
+    def close(self) -> None:
+        """Returns once everything is in the pipe."""
+        with self._changed:
+            self._closed = True
+            self._changed.notify()
+        self._writer.join()
+
+    def _drain(self) -> None:
+        while data := self._take():
+            while data:
+                data = data[os.write(self._pipe, data) :]
+
+    def _take(self) -> bytes:
+        with self._changed:
+            self._changed.wait_for(lambda: self._pending or self._closed)
+            data = bytes(self._pending[:MAX_PIPE])
+            del self._pending[:MAX_PIPE]
+            self._changed.notify()
+        return data

@@ -102,6 +102,21 @@ async def test_output_arrives_byte_for_byte_however_fast_it_comes(vm, small, tmp
     assert next(vm.state.glob("output/*")).read_bytes() == data
 
 
+async def test_a_stalled_supervisor_neither_holds_it_up_nor_loses_output(vm, small, tmp_path):
+    script = f"{once('/data/go')}; head -c 3000000 /dev/zero"
+    attempt = await vm.start(script, request=small, mounts=((str(tmp_path), "/data"),))
+    await vm.reaches(attempt, Phase.RUNNING)
+    init = vm.pid_of(attempt, "init")
+
+    vm.kill_supervisor(vm.directory(attempt), signal.SIGSTOP)
+    (tmp_path / "go").touch()
+    await eventually(lambda: not alive(init))
+    vm.kill_supervisor(vm.directory(attempt), signal.SIGCONT)
+
+    assert await vm.ending(attempt) == SUCCESS
+    assert len(await vm.output(attempt)) == 3000000
+
+
 async def test_a_container_runs_out_of_memory_and_its_neighbour_still_answers(vm, small, tmp_path):
     def answer():
         with suppress(OSError), socket.create_connection((vm.sshd.address, port), 5) as connection:
