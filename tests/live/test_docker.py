@@ -20,7 +20,8 @@ def service(docker, serve):
 
 
 def test_the_options_of_run_reach_the_container(docker, service, tmp_path):
-    script = "echo $PWD $(id -u) $DISPATCH_ATTEMPT; df -m /dev/shm; touch /data/x"
+    script = "echo $PWD $(id -u) $DISPATCH_ATTEMPT; df -m /dev/shm; touch /data/x 2>&1"
+    tmp_path.chmod(0o777)
     options = f"--workdir /work --user 7 --shm 99MiB --label a=b --mount {tmp_path}:/data:ro"
     done = service.command(
         "run", "--image", docker.image, *options.split(), "--", "sh", "-c", script, check=False

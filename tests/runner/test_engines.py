@@ -75,7 +75,9 @@ async def test_it_gets_its_workdir_user_labels_and_attempt(vm, engine, small, tm
 async def test_a_read_only_mount_can_be_read_and_not_written(vm, small, tmp_path):
     (tmp_path / "in").write_text("mounted\n")
     ending, output = await vm.run(
-        "cat /data/in; touch /data/out", request=small, read_only_mounts=((str(tmp_path), "/data"),)
+        "cat /data/in; touch /data/out 2>&1",
+        request=small,
+        read_only_mounts=((str(tmp_path), "/data"),),
     )
     assert (ending.exit_code, output) == (1, "mounted\ntouch: /data/out: Read-only file system\n")
 
