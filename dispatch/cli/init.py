@@ -75,15 +75,13 @@ def init(
     gpus: bool | None,
     yes: bool,
     max_price: float | None,
-    **place: str | None,
+    **account: str | None,
 ) -> None:
     """Write a config for a cloud account.
 
     It has the region's current types and prices, as far as the account's quotas allow, a stock
     image and a network. What has to be created in the account is shown first.
     """
-    import asyncio
-
     from dispatch.config.errors import ConfigError
     from dispatch.model.cloud import CloudError
     from dispatch.service.init import DEFAULT_MAX_PRICE, InitError, Initializer
@@ -95,14 +93,14 @@ def init(
             raise click.ClickException("nothing was created or written; --yes skips the question")
 
     initializer = Initializer(path, list(dict.fromkeys(ssh_from)), gpus, confirm, note)
-    if refresh and (max_price is not None or any(place.values())):
+    if refresh and (max_price is not None or any(account.values())):
         raise click.UsageError("--refresh takes the account and the price cap from the file")
     try:
         if refresh:
-            menu = asyncio.run(initializer.refresh())
+            menu = initializer.refresh()
         else:
             cap = DEFAULT_MAX_PRICE if max_price is None else max_price
-            menu = asyncio.run(initializer.create(str(place["cloud"]), _parameters(**place), cap))
+            menu = initializer.create(str(account["cloud"]), _parameters(**account), cap)
     except ConfigError as error:
         click.echo(error, err=True)
         raise SystemExit(2) from None
@@ -120,7 +118,7 @@ def init(
 def _agrees() -> bool:
     try:
         return click.confirm("Go ahead?", err=True)
-    except click.Abort:  # there is no input
+    except click.Abort:  # Ctrl-C, or there is no input
         return False
 
 

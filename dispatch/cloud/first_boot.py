@@ -29,7 +29,7 @@ def user_data(settings: Settings, instance_type: InstanceType, secret: str) -> s
     }
     lines = [
         *start,
-        # No probe gets in before the secret is written, so every probe finds this file.
+        # No probe gets in before the secret is first written, so every probe finds this file.
         f"echo 'is still starting' >{STATUS_FILE}",
         *write_secret,
         *(f"{name}={shlex.quote(value)}" for name, value in variables.items()),
@@ -43,10 +43,13 @@ def readiness_command(settings: Settings) -> str:
 
     A VM that was bought before PrepareImage was turned on has no status file, and passes.
     """
-    script = (
-        f"status=$(cat {STATUS_FILE} 2>/dev/null) || status=ready;"
-        ' [ "$status" = ready ] || { echo "PrepareImage $status" >&2; exit 1; }'
-    )
-    if (engine := settings.containers.runtime_engine) != "process":
-        script += f"; {engine} ps >/dev/null"
+    script = f"""
+        status=$(cat {STATUS_FILE} 2>/dev/null) && case $status in
+          "ready $(cat /proc/sys/kernel/random/boot_id)") ;;
+          ready*) echo "PrepareImage is still to run after a reboot" >&2; exit 1 ;;
+          *) echo "PrepareImage $status" >&2; exit 1 ;;
+        esac
+    """
+    engine = settings.containers.runtime_engine
+    script += "true" if engine == "process" else f"{engine} ps >/dev/null"
     return shlex.join(["sh", "-c", script])

@@ -1,7 +1,7 @@
 # shellcheck shell=sh disable=SC2154
 # Makes a stock Debian or Ubuntu image fit for work. It runs as root, as part of the user data,
 # which has set $engine, $gpu_stack, $init_command, $status_file and $log_file.
-# GCE runs it at every boot, so each step can be repeated.
+# It runs at every boot, so each step can be repeated.
 
 set -eu
 umask 022
@@ -11,7 +11,7 @@ exec </dev/null >>"$log_file" 2>&1
 has() { command -v "$1" >/dev/null; }
 has_systemd() { [ -d /run/systemd/system ]; }
 
-# The boot probe shows the status file, until that says "ready".
+# The boot probe shows the status file, until that says "ready" and names this boot.
 begin() {
   step=$1
   echo "is still $step" >"$status_file"
@@ -20,6 +20,14 @@ begin() {
 
 report_failure() {
   echo "failed while $step, with exit status $1: $(tail -n 4 "$log_file" | tail -c 600)" >"$status_file"
+}
+
+# GCE repeats its startup script by itself. cloud-init runs user data only once, which would leave a
+# rebooted VM without the mounts that InstanceInitCommand makes.
+repeat_at_every_boot() {
+  case $0 in
+    /var/lib/cloud/instance*) install -D -m 700 "$0" /var/lib/cloud/scripts/per-boot/dispatch ;;
+  esac
 }
 
 # An upgrade restarts the engine, and needrestart would restart it for any library's upgrade too.
@@ -33,6 +41,17 @@ stop_upgrades() {
       systemctl mask --now "$unit" || true # the image may not have it
     done
   fi
+}
+
+# The runner is started over SSH, and must outlive that login.
+keep_processes_after_logout() {
+  has_systemd || return 0
+  settings=/etc/systemd/logind.conf.d/zz-dispatch.conf
+  [ ! -e $settings ] || return 0
+  begin "switching off KillUserProcesses"
+  mkdir -p "${settings%/*}"
+  printf '[Login]\nKillUserProcesses=no\n' >$settings
+  systemctl try-restart systemd-logind
 }
 
 install_what_is_missing() {
@@ -84,7 +103,9 @@ step=starting
 trap 'report_failure $?' EXIT
 # A VM of the loopback cloud is the user's own machine, which we must not change.
 if [ -z "${DISPATCH_LOOPBACK_ADDRESS-}" ]; then
+  repeat_at_every_boot
   stop_upgrades
+  keep_processes_after_logout
   install_what_is_missing
   if [ "$engine" = docker ]; then start_docker; fi
   if [ "$gpu_stack" = cuda ] && [ "$engine" != process ]; then check_nvidia; fi
@@ -92,5 +113,4 @@ fi
 begin "running InstanceInitCommand"
 sh -c "$init_command"
 trap - EXIT
-echo ready >"$status_file"
-sync "$status_file" || true
+echo "ready $(cat /proc/sys/kernel/random/boot_id)" >"$status_file"

@@ -10,7 +10,7 @@ VARIABLE = "ARVADOS_SERVICE_INTERNAL_URL"
 
 
 def service_urls(settings: Settings) -> dict[str, str]:
-    """Each URL of the service, and the one to bind for it. The variable picks or adds one."""
+    """Maps each URL of the service to the URL to bind. If VARIABLE is set, only its URL."""
     listeners = settings.services.dispatch_cloud.internal_urls
     urls = {url.rstrip("/"): (it.listen_url or url).rstrip("/") for url, it in listeners.items()}
     try:

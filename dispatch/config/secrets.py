@@ -15,7 +15,7 @@ class Secret:
     def __init__(self, written: SecretStr, key: Key, locations: Locations) -> None:
         self.key = key
         self._written = written
-        self._places = locations
+        self._locations = locations
 
     @cached_property
     def value(self) -> str:
@@ -24,7 +24,7 @@ class Secret:
         if text.startswith("file:///"):
             return self._read(Path(text.removeprefix("file://")))
         if text.startswith("file://"):
-            raise ConfigError(self._places.fault(self.key, "expected file:///an/absolute/path"))
+            raise ConfigError(self._locations.fault(self.key, "expected file:///an/absolute/path"))
         return text
 
     def _read(self, path: Path) -> str:
@@ -44,7 +44,7 @@ class Secret:
                 problem = f"{path} is empty"
             else:
                 return text.rstrip("\n")
-        raise ConfigError(self._places.fault(self.key, problem))
+        raise ConfigError(self._locations.fault(self.key, problem))
 
 
 class Secrets(Mapping[str, str]):

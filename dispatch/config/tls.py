@@ -1,4 +1,4 @@
-"""Whose certificates we trust, of a controller or a dispatcher."""
+"""The certificate authorities that we trust when we connect to a controller or a dispatcher."""
 
 import os
 import ssl

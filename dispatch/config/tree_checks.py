@@ -1,4 +1,4 @@
-"""Checks of the untyped tree. They come first, so that no fault of a value hides what they find."""
+"""Checks that run before the values are typed, so that a bad value cannot hide their faults."""
 
 import re
 from contextlib import suppress

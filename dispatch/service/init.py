@@ -1,5 +1,6 @@
 """The steps of `dispatch init`: read the account, ask, create what is missing, write the file."""
 
+import asyncio
 import os
 import shutil
 from collections.abc import Callable, Sequence
@@ -34,14 +35,14 @@ class Initializer:
     confirm: Callable[[list[str]], None]  # raises to refuse the changes
     note: Callable[[str], None]
 
-    async def create(self, driver: str, parameters: DriverParameters, max_price: float) -> Menu:
+    def create(self, driver: str, parameters: DriverParameters, max_price: float) -> Menu:
         if os.path.lexists(self.path):
             self._refuse("exists: update its menu with --refresh, or name another with --config")
         if not os.access(self.path.absolute().parent, os.W_OK):
             self._refuse("cannot be written: its directory is missing or read-only")
         with closing(open_account(driver, parameters)) as account:
-            menu = await self._menu(account, max_price, bool(self.gpus))
-            network = await self._set_up(account)
+            menu = self._menu(account, max_price, bool(self.gpus))
+            network = self._set_up(account)
         keys = {"Endpoint": parameters.endpoint} if parameters.endpoint else {}
         text = config_file.new_config(
             driver, account.image, {**network.parameters, **keys}, max_price
@@ -49,28 +50,32 @@ class Initializer:
         self._write(config_file.with_menu(text, menu.offerings, account.gpu_image))
         return menu
 
-    async def refresh(self) -> Menu:
+    def refresh(self) -> Menu:
         before, text = load_settings([self.path]), self._read()
         cloud_vms = before.containers.cloud_vms
-        if not config_file.has_menu(text) or cloud_vms.driver == "loopback":
+        if not (lines := config_file.menu_lines(text)) or cloud_vms.driver == "loopback":
             marks = f"'{config_file.BEGIN}' and '{config_file.END}'"
             self._refuse(f"has no cloud's menu to refresh, between the lines {marks}")
-        users_own = parse_settings(config_file.with_menu(text, [])).type_entries
-        ours = {n: e.named(n) for n, e in before.type_entries.items() if n not in users_own}
+        ours = {
+            name: entry.named(name)
+            for name, entry in before.type_entries.items()
+            if before.locations.written["InstanceTypes", name].line in lines
+        }
+        users_own = before.type_entries.keys() - ours.keys()
         gpus = any(it.gpus.count for it in ours.values()) if self.gpus is None else self.gpus
         with closing(open_account(cloud_vms.driver, cloud_vms.driver_parameters)) as account:
-            menu = await self._menu(account, before.dispatch.max_price_per_hour, gpus)
+            menu = self._menu(account, before.dispatch.max_price_per_hour, gpus)
             if self.ssh_from:
-                await self._set_up(account)
+                self._set_up(account)
         offerings = [it for it in menu.offerings if it.type.name not in users_own]
         self._write(config_file.with_menu(text, offerings, account.gpu_image))
         if gone := ours.keys() - {it.type.name for it in offerings}:
             self.note(f"no longer on the menu: {', '.join(sorted(gone))}")
         return replace(menu, offerings=offerings)
 
-    async def _menu(self, account: Account, max_price: float, gpus: bool) -> Menu:
+    def _menu(self, account: Account, max_price: float, gpus: bool) -> Menu:
         self.note("reading the region's types, prices and quotas")
-        catalog = await account.catalog()
+        catalog = asyncio.run(account.catalog())
         menu = choose_menu(catalog, max_price, gpus)
         if not menu.offerings:
             limits = "; ".join(menu.left_out)
@@ -85,11 +90,13 @@ class Initializer:
             self.note("no GPU type can be had")
         return menu
 
-    async def _set_up(self, account: Account) -> Network:
-        network = await account.set_up(self.ssh_from, plan := Plan())
+    def _set_up(self, account: Account) -> Network:
+        network = asyncio.run(account.set_up(self.ssh_from, plan := Plan()))
         if plan.waiting:
             self.confirm(plan.waiting)
-            network = await account.set_up(self.ssh_from, plan := Plan(approved=plan.waiting))
+            network = asyncio.run(
+                account.set_up(self.ssh_from, plan := Plan(approved=plan.waiting))
+            )
         if plan.waiting:
             raise InitError(f"the account has changed, and lacks {plan.waiting[0]}: try again")
         if not network.admits_ssh:

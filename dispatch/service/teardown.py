@@ -91,7 +91,7 @@ class Teardown:
             self._accepted[vm_id] = self._now()
 
     def _only_permanent_errors(self) -> bool:
-        """Waiting would only bring the same refusals."""
+        """Whether the cloud has refused in a way that waiting will not change."""
         refusals = sum(isinstance(error, PERMANENT_ERRORS) for error in self._errors)
         return refusals == len(self._errors) >= max(len(self._left), 1)
 

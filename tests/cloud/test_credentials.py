@@ -123,8 +123,8 @@ async def test_a_fixed_credentials_file_is_read_again(fake, connect, tmp_path):
     file.parent.mkdir()
     profile = "[default]\naws_access_key_id=AKIAFAKE\naws_secret_access_key={}\n"
 
-    for spoilt in ("no section", profile.format("wrong")):
-        file.write_text(spoilt)
+    for damaged in ("no section", profile.format("wrong")):
+        file.write_text(damaged)
         with pytest.raises(BadCredentials):
             await cloud.list()
     file.write_text(profile.format("the-secret-key"))
@@ -210,7 +210,7 @@ async def test_a_key_file_saved_on_windows_is_read(fake, connect, encoding):
 
 @only("gce")
 @pytest.mark.parametrize(
-    "spoil",
+    "damage",
     [
         lambda text: "",
         lambda text: "[]",
@@ -220,10 +220,10 @@ async def test_a_key_file_saved_on_windows_is_read(fake, connect, encoding):
         lambda text: text.replace('"private_key": "', '"private_key": 7, "x": "'),
     ],
 )
-async def test_a_spoilt_key_file_is_named_but_not_quoted(fake, connect, spoil):
+async def test_a_damaged_key_file_is_named_but_not_quoted(fake, connect, damage):
     file = fake.key_file()
     key = file.read_text()
-    file.write_text(spoil(key))
+    file.write_text(damage(key))
 
     with pytest.raises(BadCredentials, match=str(file)) as raised:
         await connect().list()

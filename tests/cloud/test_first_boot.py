@@ -1,10 +1,12 @@
 """PrepareImage and a type's own image. What the script does to a real image is in tests/vm."""
 
 import subprocess
+from pathlib import Path
 from random import Random
 
 import pytest
 
+from dispatch.cloud.first_boot import STATUS_FILE, readiness_command
 from dispatch.cloud.orders import Tagging
 from dispatch.config.errors import ConfigError
 from dispatch.config.servable import check_servable
@@ -44,13 +46,35 @@ def test_the_script_is_valid_whatever_the_init_command_and_fits_ec2s_limit():
     assert len(script) < 8 * 1024, "half of the limit is left for InstanceInitCommand"
 
 
+@pytest.mark.parametrize(
+    ("status", "complaint"),
+    [
+        (None, ""),
+        (f"ready {Path('/proc/sys/kernel/random/boot_id').read_text()}", ""),
+        ("ready an-earlier-boot", "PrepareImage is still to run after a reboot\n"),
+        ("failed while $(this)", "PrepareImage failed while $(this)\n"),
+    ],
+    ids=["bought without it", "ready", "rebooted", "failed"],
+)
+def test_a_vm_is_ready_only_once_this_boots_set_up_has_ended(tmp_path, status, complaint):
+    command = readiness_command(make_settings(**PREPARED)).replace(
+        STATUS_FILE, f"{tmp_path}/status"
+    )
+    if status:
+        (tmp_path / "status").write_text(status)
+
+    done = subprocess.run(command, shell=True, capture_output=True, text=True)
+
+    assert (done.returncode, done.stderr) == (1 if complaint else 0, complaint)
+
+
 def test_it_is_refused_with_arvados():
     settings = make_settings(Dispatch={"PrepareImage": True, "Controller": "arvados"})
     with pytest.raises(ConfigError, match="PrepareImage: cannot prepare an image for Arvados"):
         check_servable(settings)
 
 
-def test_work_waits_for_the_set_up_and_a_rebooted_vm_is_adopted(serve, tmp_path):
+def test_work_waits_for_the_set_up_and_a_vm_that_lost_var_run_is_adopted(serve, tmp_path):
     gate, mounted = tmp_path / "gate", tmp_path / "mounted"
     cloud_vms = {
         "InstanceInitCommand": f"until [ -e {gate} ]; do sleep 0.1; done; touch {mounted}",

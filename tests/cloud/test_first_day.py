@@ -5,9 +5,9 @@ from contextlib import closing
 import pytest
 
 from tests.cloud.conftest import ACCOUNTS
+from tests.support.docker import running_docker
 from tests.support.first_day import SSH_FROM, initialized_service
 from tests.support.loopback import Loopback
-from tests.support.podman import podman  # noqa: F401
 
 
 @pytest.fixture(params=ACCOUNTS)
@@ -18,11 +18,15 @@ def fake(request, tmp_path, monkeypatch):
         yield fake
 
 
-def test_init_cloudtest_serve_and_run(podman, fake, tmp_path):  # noqa: F811
-    engine = podman
-    service = initialized_service(
-        fake, tmp_path / "service", Containers={"RuntimeEngine": "podman"}
-    )
+@pytest.fixture(scope="module")
+def engine():
+    with running_docker() as docker:
+        yield docker
+
+
+@pytest.mark.xdist_group("first day")
+def test_init_cloudtest_serve_and_run(engine, fake, tmp_path):
+    service = initialized_service(fake, tmp_path / "service")
     with closing(service):
         assert "Every step passed" in service.command("cloudtest", "--image", engine.image).stdout
         assert fake.resources() == []

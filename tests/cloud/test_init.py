@@ -185,8 +185,9 @@ def test_refresh_rewrites_the_menu_and_keeps_all_else(fake, start, newline):
 def test_a_refresh_that_would_break_the_config_changes_nothing(fake):
     init(fake, "--yes")
     daemon = "      Daemons: {logs: {Image: logs, InstanceTypes: [e2-standard-4]}}\n"
-    before = FILE.read_text().replace("    Dispatch:\n", f"    Dispatch:\n{daemon}")
-    FILE.write_text(before)
+    FILE.write_text(FILE.read_text().replace("    Dispatch:\n", f"    Dispatch:\n{daemon}"))
+    run("--refresh")
+    before = FILE.read_text()
     fake.limits["CPUS"] = 2
 
     assert "Daemons.logs.InstanceTypes" in run("--refresh", status=2).stderr

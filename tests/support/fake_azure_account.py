@@ -95,10 +95,10 @@ class FakeAzureAccount(FakeAzure):
             (" Windows", "", 2),
         ]
         rows = [
-            {"armSkuName": name, "skuName": name + kind, "retailPrice": self.price(name) * share}
+            {"armSkuName": name, "skuName": name + suffix, "retailPrice": self.price(name) * share}
             | {"productName": f"Virtual Machines Some Series{system}"}
             for name in (SIZES if terms["armRegionName"] == REGION else ())
-            for system, kind, share in variants
+            for system, suffix, share in variants
         ]
         rows, cursor = self.page(rows, call.query.get("$skip", ""))
         link = f"{self.url}{call.path}?{urlencode(call.query | {'$skip': cursor})}"

@@ -133,7 +133,7 @@ class FakeCloud:
         }
 
     def upon(self, name, *faults):
-        """What befalls the next calls of that name: a fault above, an Answer, a function to run
+        """What happens to the next calls of that name: a fault above, an Answer, a function to run
         first, or None."""
         self._script[name].extend(faults)
 

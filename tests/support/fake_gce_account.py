@@ -14,9 +14,9 @@ SERIES = {
 }
 L4 = 1.25
 TYPES = {
-    f"{series}-{kind}-{vcpus}": (vcpus, vcpus * gib)
+    f"{series}-{ratio}-{vcpus}": (vcpus, vcpus * gib)
     for series in SERIES
-    for kind, gib in ({"standard": 4} | ({} if series == "g2" else {"highmem": 8})).items()
+    for ratio, gib in ({"standard": 4} | ({} if series == "g2" else {"highmem": 8})).items()
     for vcpus in (2, 4, 8, 16)
 }
 

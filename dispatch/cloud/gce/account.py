@@ -51,7 +51,7 @@ class GceAccount:
     image = "projects/ubuntu-os-cloud/global/images/family/ubuntu-2404-lts-amd64"
     gpu_image = (
         "projects/deeplearning-platform-release/global/images/family"
-        "/common-cu128-ubuntu-2204-nvidia-570"
+        "/common-cu129-ubuntu-2404-nvidia-580"
     )
 
     def __init__(self, parameters: DriverParameters) -> None:

@@ -57,8 +57,13 @@ def new_config(driver: str, image: str, parameters: Mapping[str, object], max_pr
     )
 
 
-def has_menu(config: str) -> bool:
-    return len(_MENU.findall(config)) == 1
+def menu_lines(config: str) -> range:
+    """Their numbers, from 1. Empty unless there is exactly one menu."""
+    menus = list(_MENU.finditer(config))
+    if len(menus) != 1:
+        return range(0)
+    first, last = (config.count("\n", 0, offset) + 1 for offset in menus[0].span())
+    return range(first, last + 1)
 
 
 def with_menu(config: str, offerings: Sequence[Offering], gpu_image: str = "") -> str:

@@ -35,6 +35,8 @@ def choose_menu(catalog: Catalog, max_price: float, gpus: bool) -> Menu:
 
 
 def _is_wanted(instance_type: InstanceType, gpus: bool) -> bool:
+    if not (instance_type.vcpus and instance_type.ram):
+        return False
     if count := instance_type.gpus.count:
         return gpus and instance_type.vcpus <= count * MAX_VCPUS_PER_GPU
     return instance_type.vcpus in VCPU_COUNTS
