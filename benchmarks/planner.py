@@ -18,9 +18,11 @@ import click
 
 from benchmarks import workloads
 from benchmarks.bill import MENU
+from dispatch.backends.native.backend import NativeBackend
 from dispatch.config.load import parse_settings
 from dispatch.model.container import Container
 from dispatch.model.resources import Request
+from dispatch.pool.events import Tick
 from dispatch.scheduler.dispatcher import Dispatcher
 from dispatch.sim.cloud import MemoryCloud
 from dispatch.sim.controller import MemoryController
@@ -66,18 +68,16 @@ async def time_pass(policy: str, shapes: int) -> tuple[float, str]:
     clock, rng, controller = VirtualClock(), Random(0), MemoryController(settings)
     cloud = MemoryCloud(settings, "bench", clock, Software(lambda vm, launch: Program(10**6)))
     dispatcher = Dispatcher(
-        settings,
-        controller,
+        NativeBackend(settings, controller, clock),
         cloud,
         cloud.connect,
         set_id="bench",
         public_key="",
-        clock=clock,
         rng=rng,
     )
     scheduler, pool, sizes = dispatcher.scheduler, dispatcher.pool, requests(shapes, rng)
     task = asyncio.create_task(dispatcher.run(lambda took: asyncio.sleep(20)))
-    while (missing := WAITING - len(scheduler.backlog)) > 0:
+    while (missing := WAITING - len(scheduler.pending)) > 0:
         for number in range(len(controller.records), len(controller.records) + missing):
             container = Container(f"{number:09}", sizes[number % shapes], kind=f"{number % shapes}")
             controller.submit(container, rng.choice([100, 500, 900]))
@@ -85,14 +85,15 @@ async def time_pass(policy: str, shapes: int) -> tuple[float, str]:
 
     def one_pass() -> None:
         for instance in rng.sample(list(pool.instances.values()), VMS // 100):
-            pool.instance_changed(instance)
+            pool.handle(instance, Tick())
         assert not scheduler.decide()[1].actions
 
-    seconds, views = fastest(one_pass, times=15), pool.views()
-    spare = sum(view.room.millicores > 0 for view in views)
+    seconds, views = fastest(one_pass, times=15), pool.fleet.views.values()
+    spare = sum(view.capacity.free.millicores > 0 for view in views)
     task.cancel()
     return seconds, (
-        f"{len(scheduler.backlog):,} waiting in {len(scheduler.backlog.lines):,} shapes, "
+        f"{len(scheduler.pending):,} waiting in {len(scheduler.pending.groups):,} groups "
+        f"of {shapes:,} shapes, "
         f"{len(views):,} VMs ({spare} with vCPUs left over)"
     )
 

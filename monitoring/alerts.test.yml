@@ -106,6 +106,24 @@ tests:
     alert_rule_test:
       - {alertname: DispatchBootsFailing, eval_time: 65m, exp_alerts: []}
 
+  - name: an image with no engine
+    interval: 1m
+    input_series:
+      - series: 'dispatch_instance_type_unavailable{instance_type="a", cause="failing", reason="no docker"}'
+        values: 1x20
+      - series: 'dispatch_instance_type_unavailable{instance_type="b", cause="capacity", reason="none"}'
+        values: 1x20
+      - series: 'dispatch_instance_type_unavailable{instance_type="c"}'
+        values: 0x20
+    alert_rule_test:
+      - {alertname: DispatchInstanceTypeFailing, eval_time: 14m, exp_alerts: []}
+      - alertname: DispatchInstanceTypeFailing
+        eval_time: 16m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance_type: a, cause: failing, reason: no docker}
+            exp_annotations:
+              summary: 'No a has worked for 15 minutes: no docker'
+
   - name: an hour at quota
     interval: 1m
     input_series:

@@ -40,6 +40,13 @@ groups:
         annotations:
           summary: Over a fifth of the last hour's boots failed. Check the image and the network.
 
+      - alert: DispatchInstanceTypeFailing
+        expr: dispatch_instance_type_unavailable{cause=~"failing|"} == 1
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: 'No {{ $labels.instance_type }} has worked for 15 minutes: {{ $labels.reason }}'
+
       - alert: DispatchAtQuota
         expr: dispatch_containers_waiting{reason="quota"} > 0
         for: 1h

@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from itertools import product
-from math import inf
 from typing import Protocol, runtime_checkable
 
 from dispatch.api.exposition import Family
@@ -11,8 +10,7 @@ from dispatch.api.waiting import waiting_counts
 from dispatch.model.container import State, Status
 from dispatch.model.turns import in_turns
 from dispatch.placement.snapshot import Obstacle
-from dispatch.pool.instance import Instance
-from dispatch.pool.lifecycle import IdleBehavior, WorkerState
+from dispatch.pool.instance import IdleBehavior, Instance, WorkerState
 from dispatch.pool.stats import Stats
 from dispatch.scheduler.dispatcher import Dispatcher
 
@@ -92,7 +90,7 @@ def _containers(dispatcher: Dispatcher, longest_wait: float) -> Iterator[Family]
         "summary",
         "containers_time_from_queue_to_crunch_run_seconds",
         "From a container's creation to its start.",
-        dispatcher.scheduler.operations.time_to_start,
+        dispatcher.scheduler.executor.time_to_start,
     )
 
 
@@ -102,13 +100,13 @@ def _limits(dispatcher: Dispatcher) -> Iterator[Family]:
         "gauge",
         "max_concurrent_containers",
         "How many containers may run at once; 0 is any number.",
-        scheduler.concurrency.cap,
+        dispatcher.backend.max_containers,
     )
-    ago = clock.now() - scheduler.concurrency.overloaded_at
-    moment = 0 if ago == inf else round(clock.wall().timestamp() - ago)
+    last = dispatcher.mirror.controller.overloaded_at
+    moment = 0 if last is None else round(clock.wall().timestamp() - (clock.now() - last))
     yield Family("gauge", "last_503_time", "When the controller last answered 503.", moment)
     full = 0 < dispatcher.settings.containers.cloud_vms.max_instances <= len(pool.instances)
-    at_quota = full or scheduler.plan.at_quota or bool(pool.supply.at_quota)
+    at_quota = full or scheduler.plan.at_quota or bool(pool.offerings.quotas(clock.now()))
     yield Family("gauge", "at_quota", "1 while a quota or a limit forbids buying.", int(at_quota))
 
 
@@ -117,7 +115,7 @@ def category_of(instance: Instance) -> str:
         return "inuse"
     if instance.idle_behavior is IdleBehavior.HOLD:
         return "hold"
-    return instance.state.value if instance.state.value in CATEGORIES else "idle"
+    return instance.worker_state.value if instance.worker_state in CATEGORIES else "idle"
 
 
 def _instances(dispatcher: Dispatcher) -> Iterator[Family]:

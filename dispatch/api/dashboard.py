@@ -7,19 +7,18 @@ from aiohttp import web
 
 from dispatch.api.entries import Json, instance_entry
 from dispatch.api.http import Refusal, reply
-from dispatch.api.management import blindness
+from dispatch.api.management import read_errors
 from dispatch.api.own_metrics import daemon_is_down, utilisation
 from dispatch.api.pulse import Pulse
 from dispatch.api.waiting import waiting_groups
 from dispatch.model.turns import in_turns
-from dispatch.placement.snapshot import InstanceView
-from dispatch.pool.instance import Instance
-from dispatch.pool.lifecycle import IdleBehavior, WorkerState
+from dispatch.placement.fleet import InstanceView
+from dispatch.pool.instance import IdleBehavior, Instance
 from dispatch.scheduler.dispatcher import Dispatcher
 
 INSTANCES_TO_A_PAGE = 24
-MOST_REASONS = 10
-MOST_FOUND = 50
+MAX_REASONS = 10
+MAX_FOUND = 50
 SEARCHED_AT_ONCE = 2000
 MEDIA_TYPES = {
     ".html": "text/html",
@@ -104,30 +103,30 @@ class Dashboard:
             if it.vm and text in f"{it.id} {it.type.name} {it.vm.address}".casefold()
         ]
         explain = self._dispatcher.scheduler.explain
-        containers = [self._label(uuid) | {"status": explain(uuid)} for uuid in found[:MOST_FOUND]]
+        containers = [self._label(uuid) | {"status": explain(uuid)} for uuid in found[:MAX_FOUND]]
         return reply(
             {
                 "containers": containers,
-                "instances": instances[:MOST_FOUND],
-                "more": max(len(found), len(instances)) > MOST_FOUND,
+                "instances": instances[:MAX_FOUND],
+                "more": max(len(found), len(instances)) > MAX_FOUND,
             }
         )
 
     def _problems(self) -> list[str]:
         halted = self._pool.rollout.halted.items()
         return [
-            *filter(None, blindness(self._dispatcher).values()),
+            *filter(None, read_errors(self._dispatcher).values()),
             *(f"the update of daemon {name} is halted: {why}" for name, why in halted),
         ]
 
     def _waiting(self) -> list[Json]:
         return [
             {"reason": it.reason, "count": it.count, "first": [*map(self._label, it.first)]}
-            for it in waiting_groups(self._dispatcher.scheduler)[:MOST_REASONS]
+            for it in waiting_groups(self._dispatcher.scheduler)[:MAX_REASONS]
         ]
 
     def _page_of_pool(self, page: int) -> Json:
-        views = sorted(self._pool.views(), key=lambda view: view.key)
+        views = sorted(self._pool.fleet.views.values(), key=lambda view: view.key)
         pages = max(-(-len(views) // INSTANCES_TO_A_PAGE), 1)
         page = min(max(page, 0), pages - 1)
         shown = views[page * INSTANCES_TO_A_PAGE :][:INSTANCES_TO_A_PAGE]
@@ -141,7 +140,7 @@ class Dashboard:
     def _dot(self, view: InstanceView) -> tuple[str, str, float]:
         """Its id, its condition, and the part of its CPU that is claimed."""
         instance = self._pool.instances[view.key]
-        full = 1 - view.room.millicores / (instance.ledger.empty.millicores or 1)
+        full = 1 - view.capacity.free.millicores / (instance.empty.free.millicores or 1)
         return instance.id, _condition(instance), round(full, 2)
 
     def _drawing(self, instance: Instance) -> Json:
@@ -159,7 +158,7 @@ class Dashboard:
 
 def _condition(instance: Instance) -> str:
     """The one word that matters most about it."""
-    if instance.state is WorkerState.SHUTDOWN:
+    if instance.shutdown:
         return "leaving"
     if instance.ready_at is not None and instance.failing_since is not None:
         return "unreachable"
@@ -167,4 +166,4 @@ def _condition(instance: Instance) -> str:
         return "held" if instance.idle_behavior is IdleBehavior.HOLD else "draining"
     if any(daemon_is_down(instance, name) for name in instance.wanted_daemons):
         return "unready"
-    return instance.state.value
+    return instance.worker_state.value

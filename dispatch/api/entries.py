@@ -1,7 +1,7 @@
 """Containers and instances as the management API shows them."""
 
 import heapq
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterable, Iterator
 from datetime import timedelta
 from itertools import chain
 from typing import Any
@@ -10,11 +10,9 @@ from dispatch.backends.arvados.records import record_of
 from dispatch.config.arvados_sections import keys_of
 from dispatch.model.container import State
 from dispatch.model.host import Phase
-from dispatch.model.resources import Claim
-from dispatch.placement.ledger import Room
-from dispatch.pool.instance import Instance
-from dispatch.pool.run import Run
-from dispatch.queue.entry import Entry
+from dispatch.model.resources import Claim, Resources
+from dispatch.pool.instance import Instance, Run
+from dispatch.queue.mirror import Entry
 from dispatch.scheduler.dispatcher import Dispatcher
 
 Json = dict[str, Any]
@@ -36,9 +34,9 @@ def in_scheduling_order(dispatcher: Dispatcher) -> Iterator[Entry]:
     begun = sorted(
         {*dispatcher.mirror.taken, *(uuid for uuid in runs if uuid in entries)}, key=rank
     )
-    lines = [list(line) for line in dispatcher.scheduler.backlog.lines.values()]
+    groups = [list(group.members) for group in dispatcher.scheduler.pending.groups.values()]
     seen = set()
-    for uuid in chain(begun, (ticket.uuid for ticket in heapq.merge(*lines)), list(entries)):
+    for uuid in chain(begun, (it.uuid for it in heapq.merge(*groups)), list(entries)):
         if uuid not in seen and (entry := entries.get(uuid)):
             seen.add(uuid)
             yield entry
@@ -51,13 +49,13 @@ def container_entry(dispatcher: Dispatcher, entry: Entry) -> Json:
         "container": record_of(entry.status, container)
         | {"name": container.name, "batch": container.batch},
         "instance_resources": {
-            "VCPUs": -(-shape.millicores // 1000),  # Arvados's clients take only an integer
-            "RAM": shape.ram,
-            "Scratch": shape.scratch,
-            "GPUs": shape.gpus,
-            "GPUVRAM": shape.vram,
+            "VCPUs": -(-shape.needs.millicores // 1000),  # Arvados's clients take only an integer
+            "RAM": shape.needs.ram,
+            "Scratch": shape.needs.scratch,
+            "GPUs": shape.needs.gpus,
+            "GPUVRAM": container.request.gpu.vram,
         },
-        "instance_types": [{"Name": kind.name} | keys_of(kind) for kind in shape.eligible],
+        "instance_types": [{"Name": it.name} | keys_of(it) for it in shape.types.eligible],
         "first_seen_at": entry.first_seen_at,
         "scheduling_status": dispatcher.scheduler.explain(uuid),
         "phase": dispatcher.scheduler.phase(uuid),
@@ -66,7 +64,7 @@ def container_entry(dispatcher: Dispatcher, entry: Entry) -> Json:
 
 
 def instance_entry(dispatcher: Dispatcher, instance: Instance) -> Json:
-    clock, ledger, free = dispatcher.clock, instance.ledger, instance.ledger.free()
+    clock, capacity = dispatcher.clock, instance.capacity
     return {
         "instance": instance.id,
         "address": instance.vm.address if instance.vm else "",
@@ -76,13 +74,14 @@ def instance_entry(dispatcher: Dispatcher, instance: Instance) -> Json:
         "last_container_uuid": instance.last_container,
         "last_busy": clock.wall() - timedelta(seconds=clock.now() - instance.last_busy),
         "running_container_uuids": sorted(run.uuid for run in instance.live_runs),
-        "worker_state": instance.state.value,
+        "worker_state": instance.worker_state.value,
         "idle_behavior": instance.idle_behavior.value,
-        "capacity": _amounts(ledger.empty),
-        "free": _amounts(free),
-        "ports_in_use": [str(port) for port in sorted(free.taken_ports)],
-        "claims": [_claim_entry(instance, *held) for held in ledger.claims.items()],
+        "capacity": _amounts(instance.empty.free, range(instance.type.gpus.count)),
+        "free": _amounts(capacity.free, instance.free_gpus),
+        "ports_in_use": [str(port) for port in sorted(capacity.taken_ports)],
+        "claims": [_claim_entry(instance, *held) for held in instance.claims.items()],
         "daemons": [_daemon_entry(instance, name) for name in daemon_names(instance)],
+        "bought_for": instance.bought_for,
         "drain_reason": instance.drain_reason,
         "shutdown_reason": instance.shutdown.reason if instance.shutdown else "",
         "probe_error": instance.probe_error,
@@ -93,29 +92,29 @@ def daemon_names(instance: Instance) -> list[str]:
     return list(dict.fromkeys([*instance.wanted_daemons, *instance.daemons]))
 
 
-def phase_of(instance: Instance, holder: Hashable) -> str:
+def phase_of(instance: Instance, holder: Run | str) -> str:
     if isinstance(holder, Run):
         return holder.phase.value
-    status = instance.daemons.get(str(holder))
+    status = instance.daemons.get(holder)
     if holder not in instance.wanted_daemons or (status and status.stopping):
         return Phase.STOPPING.value
     return (Phase.RUNNING if status and status.ready else Phase.STARTING).value
 
 
-def _amounts(room: Room | Claim) -> Json:
+def _amounts(amounts: Resources, gpus: Iterable[int]) -> Json:
     return {
-        "vcpus": room.millicores / 1000,
-        "ram": room.ram,
-        "scratch": room.scratch,
-        "gpus": room.gpus,
+        "vcpus": amounts.millicores / 1000,
+        "ram": amounts.ram,
+        "scratch": amounts.scratch,
+        "gpus": list(gpus),
     }
 
 
-def _claim_entry(instance: Instance, holder: Hashable, claim: Claim) -> Json:
+def _claim_entry(instance: Instance, holder: Run | str, claim: Claim) -> Json:
     return {
         **({"container_uuid": holder.uuid} if isinstance(holder, Run) else {"daemon": holder}),
         "phase": phase_of(instance, holder),
-        **_amounts(claim),
+        **_amounts(claim.resources, claim.gpus),
         "ports": [str(port) for port in sorted(claim.ports)],
     }
 

@@ -7,10 +7,11 @@ from aiohttp import web
 from dispatch.api.entries import container_entry, in_scheduling_order, instance_entry
 from dispatch.api.http import Refusal, parameters, reply, reply_items
 from dispatch.model.text import printable
-from dispatch.pool.lifecycle import IdleBehavior
+from dispatch.pool.events import BehaviorSet, Killed, StopWanted
+from dispatch.pool.instance import IdleBehavior
 from dispatch.scheduler.dispatcher import Dispatcher
 
-LONGEST_REASON = 500
+MAX_REASON_LENGTH = 500
 
 
 class Management:
@@ -34,8 +35,7 @@ class Management:
         if not runs:
             raise Refusal(404, "that container has no process")
         for run in runs:
-            self._pool.stop(run, reason)
-            self._pool.run_changed(run)
+            self._pool.handle(run.instance, StopWanted(run, reason))
         return web.Response()
 
     async def instances(self, request: web.Request) -> web.StreamResponse:
@@ -50,20 +50,22 @@ class Management:
         if instance is None:
             raise Refusal(404, "there is no such instance")
         if action == "kill":
-            self._pool.kill(instance, reason)
+            self._pool.handle(instance, Killed(reason))
+        elif instance.shutdown and action != IdleBehavior.DRAIN:
+            raise Refusal(409, f"the instance is already shutting down: {instance.shutdown.reason}")
         else:
-            instance.set_idle_behavior(IdleBehavior(action), reason)
+            self._pool.handle(instance, BehaviorSet(IdleBehavior(action), reason))
         return web.Response()
 
     async def health(self, request: web.Request) -> web.Response:
-        error = "; ".join(filter(None, blindness(self._dispatcher).values()))
+        error = "; ".join(filter(None, read_errors(self._dispatcher).values()))
         return reply({"health": "ERROR", "error": error} if error else {"health": "OK"})
 
 
-def blindness(dispatcher: Dispatcher) -> dict[str, str]:
+def read_errors(dispatcher: Dispatcher) -> dict[str, str]:
     """Why the queue and the cloud cannot be read; blank for one that can."""
-    context, queue = dispatcher.pool.context, dispatcher.poller.staleness
-    cloud = context.listing_error or ("no answer yet" if context.listed_at == -inf else "")
+    sync, queue = dispatcher.pool.sync, dispatcher.poller.staleness
+    cloud = sync.error or ("no answer yet" if sync.listed_at == -inf else "")
     return {
         "queue": queue and f"the queue cannot be read: {queue}",
         "cloud": cloud and f"the cloud cannot list instances: {cloud}",
@@ -75,5 +77,5 @@ async def _target(request: web.Request, name: str) -> tuple[str, str]:
     given = await parameters(request)
     if not given.get(name):
         raise Refusal(400, f"{name} is needed")
-    why = printable(given.get("reason", "")[:LONGEST_REASON])
+    why = printable(given.get("reason", "")[:MAX_REASON_LENGTH])
     return given[name], f"via management API: {why}" if why else "via management API"

@@ -3,10 +3,11 @@
 from collections.abc import Iterator
 
 from dispatch.api.exposition import Family
-from dispatch.api.management import blindness
+from dispatch.api.management import read_errors
 from dispatch.api.waiting import waiting_counts
 from dispatch.model import cloud
 from dispatch.model.host import Phase
+from dispatch.model.resources import Resources
 from dispatch.pool.instance import Instance
 from dispatch.pool.pool import Pool
 from dispatch.pool.stats import Durations
@@ -34,17 +35,14 @@ def own_metrics(dispatcher: Dispatcher, lag: Durations) -> list[Family]:
 
 def utilisation(pool: Pool) -> dict[str, float]:
     """The part of each resource that is claimed, over the instances that are paid for."""
-    instances = ((pool.instances[view.key], view.room) for view in pool.views())
-    rooms = [(instance.ledger.empty, free) for instance, free in instances if instance.vm]
-    amounts = {
-        "cpu": [(empty.millicores, free.millicores) for empty, free in rooms],
-        "ram": [(empty.ram, free.ram) for empty, free in rooms],
-        "gpu": [(len(empty.gpus), len(free.gpus)) for empty, free in rooms],
-    }
+    paid = [view for view in pool.fleet.views.values() if pool.instances[view.key].vm]
+    whole = Resources.total([Resources(), *(view.type.resources for view in paid)])
+    unclaimed = (Resources.envelope([view.capacity.free, Resources()]) for view in paid)
+    used = whole.minus(Resources.total([Resources(), *unclaimed]))
     return {
-        resource: sum(total - max(free, 0) for total, free in pairs)
-        / (sum(total for total, _ in pairs) or 1)
-        for resource, pairs in amounts.items()
+        "cpu": used.millicores / (whole.millicores or 1),
+        "ram": used.ram / (whole.ram or 1),
+        "gpu": used.gpus / (whole.gpus or 1),
     }
 
 
@@ -101,10 +99,20 @@ def _troubles(dispatcher: Dispatcher) -> Iterator[Family]:
         kinds = (kind for base, kind in ERROR_KINDS.items() if issubclass(error, base))
         errors[next(kinds, "other")] += count
     yield Family("counter", "cloud_errors_total", "Failed calls to the cloud.", errors, ("kind",))
+    pool = dispatcher.pool
+    troubles = pool.offerings.troubles(dispatcher.clock.now(), pool.fleet.types)
+    available = dispatcher.settings.instance_types.keys() - {name for _, name, _ in troubles}
+    yield Family(
+        "gauge",
+        "instance_type_unavailable",
+        "1 for each type that cannot be bought, or only one at a time.",
+        {("", name, ""): 0 for name in sorted(available)} | dict.fromkeys(troubles, 1),
+        ("cause", "instance_type", "reason"),
+    )
     yield Family(
         "gauge",
         "view_stale",
         "1 while the queue or the cloud cannot be read.",
-        {source: int(bool(why)) for source, why in blindness(dispatcher).items()},
+        {source: int(bool(why)) for source, why in read_errors(dispatcher).items()},
         ("source",),
     )

@@ -39,8 +39,8 @@ class Pulse:
         scheduler, pool = self._dispatcher.scheduler, self._dispatcher.pool
         return Point(
             round(self._dispatcher.clock.now(), 1),
-            len(scheduler.backlog) + len(scheduler.parked),
-            sum(view.containers for view in pool.views()),
+            len(scheduler.pending) + len(scheduler.parked),
+            pool.fleet.containers,
             len(pool.instances),
             round(sum(instance.price for instance in pool.instances.values()), 6),
         )

@@ -1,4 +1,4 @@
-"""The containers that wait, by reason. The work grows with the shapes, not with the queue."""
+"""The containers that wait, by reason. Counting them takes no longer for a long queue."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -35,15 +35,16 @@ def waiting_counts(scheduler: Scheduler) -> dict[Obstacle, int]:
 
 
 def _stretches(scheduler: Scheduler) -> Iterator[tuple[Obstacle, str, int, list[str]]]:
-    for shape, line in scheduler.backlog.lines.items():
-        if wait := scheduler.plan.waits.get(shape):
+    for group in scheduler.pending.groups.values():
+        if wait := scheduler.plan.waits.get(group):
+            line = group.members
             expected = min(wait.expected, len(line))
             for obstacle, start, end in (
                 (Obstacle.BOOTING, 0, expected),
                 (wait.obstacle, expected, len(line)),
             ):
                 if start < end and (reason := wait.explain(start)):
-                    first = [ticket.uuid for ticket in line[start : min(end, start + EXAMPLES)]]
+                    first = [it.uuid for it in line[start : min(end, start + EXAMPLES)]]
                     yield obstacle, reason, end - start, first
     for uuid, reason in scheduler.parked.items():
         yield Obstacle.SET_ASIDE, reason, 1, [uuid]

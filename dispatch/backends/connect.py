@@ -1,16 +1,29 @@
-"""From a VM in a listing to its Host."""
+"""Picks the backend that the config asks for, and the Host that goes with it."""
+
+from typing import cast
 
 import asyncssh
 
+from dispatch.backends.arvados.backend import ArvadosBackend
 from dispatch.backends.arvados.crunch_run import crunch_run_hosts
+from dispatch.backends.native.backend import NativeBackend
 from dispatch.backends.native.runner import RunnerHost
 from dispatch.backends.ssh import Ssh
 from dispatch.config.credentials import Credentials
 from dispatch.config.settings import Settings
 from dispatch.model.clock import Clock
 from dispatch.model.cloud import Vm
+from dispatch.model.controller import BuiltinController, Controller
 from dispatch.model.host import Connect, Host
 from dispatch.model.resources import InstanceType
+from dispatch.scheduler.backend import Backend
+
+
+def make_backend(settings: Settings, controller: Controller, clock: Clock) -> Backend:
+    """Standalone, `controller` must be a BuiltinController."""
+    if settings.standalone:
+        return NativeBackend(settings, cast(BuiltinController, controller), clock)
+    return ArvadosBackend(settings, controller, clock)
 
 
 def connector(settings: Settings, credentials: Credentials, *, read_only: bool = False) -> Connect:

@@ -14,7 +14,7 @@ from dispatch.cli.options import with_settings
 if TYPE_CHECKING:
     from dispatch.config.settings import Settings
     from dispatch.model.resources import Request
-    from dispatch.placement.shape import Shape
+    from dispatch.placement.capacity import Shape
 
 MAX_LINE = 128 << 20  # the largest record that Arvados takes, by default
 
@@ -75,10 +75,10 @@ def _request(line: bytes) -> Request:
 
 
 def _answer(shape: Shape) -> dict[str, object]:
-    whole, fraction = divmod(shape.millicores, 1000)
-    vcpus = shape.millicores / 1000 if fraction else whole
+    whole, fraction = divmod(shape.needs.millicores, 1000)
+    vcpus = shape.needs.millicores / 1000 if fraction else whole
     return {
-        "needs": {"vcpus": vcpus, "ram": shape.ram, "scratch": shape.scratch},
-        "types": [kind.name for kind in shape.eligible],
+        "needs": {"vcpus": vcpus, "ram": shape.needs.ram, "scratch": shape.needs.scratch},
+        "types": [it.name for it in shape.types.eligible],
         **({"error": shape.error} if shape.error else {}),
     }

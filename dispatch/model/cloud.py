@@ -22,6 +22,7 @@ class Tag(StrEnum):
     TYPE = "InstanceType"
     IDLE_BEHAVIOR = "IdleBehavior"
     SECRET = "InstanceSecret"
+    BOUGHT_AS = "InstanceSpec"  # its size and price, which the config may since have changed
 
 
 class Power(StrEnum):

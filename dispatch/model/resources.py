@@ -1,7 +1,43 @@
 """What instances have, what containers ask for, and what they hold. Sizes are bytes."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
+from operator import ge
 from typing import Literal, NamedTuple
+
+
+class Resources(NamedTuple):
+    """The resource vector: everything on an instance that is shared out by amount."""
+
+    millicores: int = 0
+    ram: int = 0
+    scratch: int = 0
+    gpus: int = 0
+    slots: int = 0  # each container takes one of MaxRunningContainersPerInstance
+
+    def plus(self, other: "Resources", times: int = 1) -> "Resources":
+        return Resources._make([a + b * times for a, b in zip(self, other, strict=True)])
+
+    def minus(self, other: "Resources", times: int = 1) -> "Resources":
+        return self.plus(other, -times)
+
+    def covers(self, needs: "Resources") -> bool:
+        return all(map(ge, self, needs))
+
+    def holds(self, needs: "Resources") -> int:
+        """How many times `needs` fits in this."""
+        if not self.covers(needs):
+            return 0
+        return min([free // each for free, each in zip(self, needs, strict=True) if each])
+
+    @staticmethod
+    def total(vectors: Iterable["Resources"]) -> "Resources":
+        return Resources._make(map(sum, zip(*vectors, strict=True)))
+
+    @staticmethod
+    def envelope(vectors: Iterable["Resources"]) -> "Resources":
+        """The smallest vector that covers each of these."""
+        return Resources._make(map(max, zip(*vectors, strict=True)))
 
 
 class Port(NamedTuple):
@@ -39,6 +75,10 @@ class InstanceType:
     @property
     def scratch(self) -> int:
         return self.included_scratch + self.added_scratch
+
+    @property
+    def resources(self) -> Resources:
+        return Resources(self.vcpus * 1000, self.ram, self.scratch, self.gpus.count)
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,3 +118,7 @@ class Claim:
     gpus: tuple[int, ...] = ()  # device ids, from 0
     ports: frozenset[Port] = frozenset()
     shares_cpu: bool = False  # all such claims on an instance hold one vCPU between them
+
+    @property
+    def resources(self) -> Resources:
+        return Resources(self.millicores, self.ram, self.scratch, len(self.gpus))

@@ -1,4 +1,4 @@
-"""Makes untrusted text safe for a log or a terminal."""
+"""Text for a log or a terminal."""
 
 
 def printable(text: str) -> str:
@@ -11,3 +11,8 @@ def printable(text: str) -> str:
 def one_line(text: str) -> str:
     """With line breaks and control characters as single spaces, to be quoted in a message."""
     return " ".join("".join(char if char.isprintable() else " " for char in text).split())
+
+
+def counted(count: float, noun: str) -> str:
+    """Such as "1 vCPU", "0.5 vCPUs" or "1,200 containers"."""
+    return f"{count:,.12g} {noun}{'' if count == 1 else 's'}"

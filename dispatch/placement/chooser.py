@@ -6,10 +6,10 @@ from dataclasses import replace
 from weakref import WeakValueDictionary
 
 from dispatch.config.settings import Settings
-from dispatch.model.resources import GpuRequest, Gpus, InstanceType, Request
+from dispatch.model.resources import GpuRequest, Gpus, InstanceType, Request, Resources
+from dispatch.model.text import counted
 from dispatch.model.units import format_size
-from dispatch.placement.ledger import SHARED_MILLICORES, Room, room_for_containers
-from dispatch.placement.shape import Shape
+from dispatch.placement.capacity import SHARED_CPU, Capacity, Shape, TypeSet, new_capacities
 
 MIB = 2**20
 GPU_STACKS = ("", "cuda", "rocm")
@@ -22,32 +22,23 @@ class Chooser:
         self._settings = settings
         self._types = sorted(
             settings.instance_types.values(),
-            key=lambda kind: (kind.price, -kind.ram, -kind.vcpus, -kind.scratch, kind.name),
+            key=lambda it: (it.price, -it.ram, -it.vcpus, -it.scratch, it.name),
         )
-        self.rooms = {
-            kind.name: room_for_containers(kind, settings.reserved_ports, settings.daemons)
-            for kind in self._types
-        }
+        self._capacities = new_capacities(settings, settings.daemons)
         self._shapes: WeakValueDictionary[object, Shape] = WeakValueDictionary()
+        self._type_sets: dict[tuple[str, ...], TypeSet] = {}
 
     def choose(self, request: Request) -> Shape:
-        ram, scratch = self._ram(request), _scratch(request)
+        needs = Resources(
+            request.millicores, self._ram(request), _scratch(request), request.gpu.count, slots=1
+        )
         avoid_stopping = request.avoid_stopping or self._settings.dispatch.avoid_stopping
-        amounts = (request.millicores, ram, scratch, request.gpu, request.ports)
-        key = (amounts, request.preemptible, request.supervisor, avoid_stopping)
+        flags = (request.preemptible, request.supervisor, avoid_stopping)
+        key = (needs, request.gpu, request.ports, flags)
         shape = self._shapes.get(key)
         if shape is None:
-            needs = Shape(
-                request.millicores,
-                ram,
-                scratch,
-                gpus=request.gpu.count,
-                vram=request.gpu.vram,
-                ports=request.ports,
-                supervisor=request.supervisor,
-                avoid_stopping=avoid_stopping,
-            )
-            shape = self._shapes[key] = self._with_types(needs, request)
+            shape = Shape(needs, request.ports, request.supervisor, avoid_stopping)
+            shape = self._shapes[key] = self._with_types(shape, request)
         return shape
 
     def _ram(self, request: Request) -> int:
@@ -58,26 +49,22 @@ class Chooser:
             ram += 220 * MIB + buffers * 64 * MIB * 11 // 10
         return ram * 100 // 95  # the kernel keeps a part of what the cloud advertises
 
-    def _with_types(self, needs: Shape, request: Request) -> Shape:
+    def _with_types(self, shape: Shape, request: Request) -> Shape:
         fitting = tuple(
-            kind
-            for kind in self._types
-            if self.rooms[kind.name].fits(needs) and not any(_mismatches(request, kind))
+            it
+            for it in self._types
+            if self._capacities[it.name].holds(shape) and not any(_mismatches(request, it))
         )
         if not fitting:
-            return replace(needs, error=self._explain(needs, request))
-        dearest = fitting[0].price * max(self._settings.containers.maximum_price_factor, 1)
-        eligible = tuple(kind for kind in fitting if kind.price <= dearest)
-        return replace(
-            needs,
-            fitting=fitting,
-            fitting_names=frozenset(kind.name for kind in fitting),
-            eligible=eligible,
-            eligible_names=frozenset(kind.name for kind in eligible),
-            price_limit=dearest,
-        )
+            return replace(shape, error=self._explain(shape, request))
+        names = tuple(it.name for it in fitting)
+        if names not in self._type_sets:
+            max_price = fitting[0].price * max(self._settings.containers.maximum_price_factor, 1)
+            self._type_sets[names] = TypeSet(fitting, max_price)
+        worth = fitting[0].price / self._capacities[names[0]].holds(shape)
+        return replace(shape, types=self._type_sets[names], worth=worth)
 
-    def _explain(self, needs: Shape, request: Request) -> str:
+    def _explain(self, shape: Shape, request: Request) -> str:
         if request.gpu.stack not in GPU_STACKS:
             return f"unknown GPU stack {request.gpu.stack!r}: expected cuda or rocm"
         if reserved := sorted(request.ports & self._settings.reserved_ports):
@@ -85,22 +72,22 @@ class Chooser:
         if not self._types:
             return "no instance types are configured"
         _, nearest, lacks = min(
-            (self._distance(needs, request, kind) for kind in self._types),
+            (self._distance(shape, request, it) for it in self._types),
             key=lambda candidate: candidate[0],
         )
         return (
-            f"no instance type fits {_describe(needs, request)}; "
+            f"no instance type fits {_describe(shape, request)}; "
             f"the nearest, {nearest.name}, {' and '.join(lacks)}"
         )
 
     def _distance(
-        self, needs: Shape, request: Request, kind: InstanceType
+        self, shape: Shape, request: Request, instance_type: InstanceType
     ) -> tuple[float, InstanceType, list[str]]:
         """How far the type is from fitting, and what it lacks."""
-        mismatches = list(_mismatches(request, kind))
-        shortfalls = list(_shortfalls(needs, self.rooms[kind.name], kind))
+        mismatches = list(_mismatches(request, instance_type))
+        shortfalls = list(_shortfalls(shape, self._capacities[instance_type.name], instance_type))
         distance = len(mismatches) + sum(missing for missing, _ in shortfalls)
-        return distance, kind, mismatches + [words for _, words in shortfalls]
+        return distance, instance_type, mismatches + [words for _, words in shortfalls]
 
 
 def _scratch(request: Request) -> int:
@@ -110,10 +97,10 @@ def _scratch(request: Request) -> int:
     return max(request.scratch, image) + image + request.keep_cache_disk
 
 
-def _mismatches(request: Request, kind: InstanceType) -> Iterator[str]:
-    if request.preemptible != kind.preemptible:
-        yield "is preemptible" if kind.preemptible else "is not preemptible"
-    wanted, has = request.gpu, kind.gpus
+def _mismatches(request: Request, instance_type: InstanceType) -> Iterator[str]:
+    if request.preemptible != instance_type.preemptible:
+        yield "is preemptible" if instance_type.preemptible else "is not preemptible"
+    wanted, has = request.gpu, instance_type.gpus
     if wanted.stack != has.stack:
         yield f"is for {has.stack} work only" if has.stack else f"has no {wanted.stack} GPUs"
         return
@@ -143,38 +130,39 @@ def _at_least(version: str, wanted: str | None) -> bool:
     return padded >= [*map(int, wanted.split("."))]
 
 
-def _shortfalls(needs: Shape, room: Room, kind: InstanceType) -> Iterator[tuple[float, str]]:
+def _shortfalls(
+    shape: Shape, capacity: Capacity, instance_type: InstanceType
+) -> Iterator[tuple[float, str]]:
     """Each amount that the type lacks: the part of it that is missing, and that in words."""
-    millicores = needs.millicores or SHARED_MILLICORES
-    amounts = [
-        (millicores, room.millicores, kind.vcpus * 1000, _some(room.millicores / 1000, "vCPU")),
-        (needs.ram, room.ram, kind.ram, f"{format_size(room.ram)} of RAM"),
-        (needs.scratch, room.scratch, kind.scratch, f"{format_size(room.scratch)} of scratch"),
-        (needs.gpus, len(room.gpus), kind.gpus.count, _some(len(room.gpus), "GPU")),
-    ]
-    for needed, free, whole, words in amounts:
+    needs = shape.needs if shape.needs.millicores else shape.needs.plus(SHARED_CPU)
+    amounts = zip(needs, capacity.free, instance_type.resources, strict=True)
+    for (needed, free, whole), words in zip(amounts, _in_words(capacity.free), strict=False):
         if needed > free:
             note = " beside its daemons" if free < whole else ""
             yield 1 - free / max(needed, 1), f"has only {words}{note}"
-    for port in sorted(needs.ports & room.taken_ports):
+    for port in sorted(shape.ports & capacity.taken_ports):
         yield 1, f"has a daemon on port {port}"
 
 
-def _describe(needs: Shape, request: Request) -> str:
-    parts = [
-        _some(needs.millicores / 1000, "vCPU"),
-        f"{format_size(request.ram)} of RAM ({format_size(needs.ram)} with overheads)",
-    ]
+def _in_words(amounts: Resources) -> tuple[str, ...]:
+    return (
+        counted(amounts.millicores / 1000, "vCPU"),
+        f"{format_size(amounts.ram)} of RAM",
+        f"{format_size(amounts.scratch)} of scratch",
+        counted(amounts.gpus, "GPU"),
+    )
+
+
+def _describe(shape: Shape, request: Request) -> str:
+    needs, gpu = shape.needs, request.gpu
+    cpu, ram, scratch, _ = _in_words(needs._replace(ram=request.ram))
+    parts = [cpu, f"{ram} ({format_size(needs.ram)} with overheads)"]
     if needs.scratch:
-        parts.append(f"{format_size(needs.scratch)} of scratch")
-    if needs.gpus:
-        vram = f" with {format_size(needs.vram)} of VRAM each" if needs.vram else ""
-        parts.append(_some(needs.gpus, f"{request.gpu.stack} GPU") + vram)
-    parts += [f"port {port}" for port in sorted(needs.ports)]
+        parts.append(scratch)
+    if gpu.count:
+        vram = f" with {format_size(gpu.vram)} of VRAM each" if gpu.vram else ""
+        parts.append(counted(gpu.count, f"{gpu.stack} GPU") + vram)
+    parts += [f"port {port}" for port in sorted(shape.ports)]
     if request.preemptible:
         parts.append("preemptible")
     return ", ".join(parts)
-
-
-def _some(count: float, noun: str) -> str:
-    return f"{count:g} {noun}{'' if count == 1 else 's'}"

@@ -1,25 +1,264 @@
-"""Snapshot in, actions and reasons out."""
+"""One scheduling cycle: a snapshot in, actions and reasons out.
+
+It goes down the pending queue by priority, and then in the policy's order. Each container takes
+room on a ready instance, or else room that is on its way. Instances are then bought for the rest
+together. A container that a limit blocks gets a reservation, and what is left idle is retired.
+"""
+
+import heapq
+from collections.abc import Iterable
+from itertools import chain
 
 from dispatch.config.settings import Settings
-from dispatch.placement.chooser import Chooser
-from dispatch.placement.dealing import Pass
-from dispatch.placement.pack.history import History
-from dispatch.placement.pack.policy import PackPolicy
-from dispatch.placement.policy import Policy
-from dispatch.placement.snapshot import Plan, Snapshot
+from dispatch.model.resources import InstanceType
+from dispatch.model.text import counted
+from dispatch.placement.budget import Budget
+from dispatch.placement.capacity import Shape, TypeSet
+from dispatch.placement.fleet import Availability, InstanceView
+from dispatch.placement.history import History
+from dispatch.placement.pack import Pack
+from dispatch.placement.policy import Cursor, Demand, Node, Nodes, Policy
+from dispatch.placement.snapshot import Buy, Obstacle, Plan, Retire, Snapshot, Start, Wait
+from dispatch.placement.supervisors import SupervisorShare, beside_supervisors
+
+TOO_MANY_CONTAINERS = "as many containers are running as the controller and the quota allow"
+TOO_MANY_SUPERVISORS = "as many workflow runners are running as SupervisorFraction allows"
 
 
-class Planner:
-    def __init__(self, settings: Settings, chooser: Chooser) -> None:
-        self.settings = settings
-        self.rooms = dict(chooser.rooms)
-        # Only pack learns. Whoever owns the planner tells this of each container.
-        self.history = History(settings, self.rooms) if settings.dispatch.policy == "pack" else None
+def plan(settings: Settings, snapshot: Snapshot, history: History) -> Plan:
+    history.boot = snapshot.boot or history.boot
+    nodes, budget = Nodes(snapshot), Budget(settings, snapshot)
+    if settings.dispatch.policy == "pack":
+        return _Cycle(Pack(settings, snapshot, nodes, budget, history)).run()
+    return _Cycle(Policy(settings, snapshot, nodes, budget)).run()
 
-    def plan(self, snapshot: Snapshot) -> Plan:
-        if self.history:
-            self.history.advance(snapshot.now, snapshot.boot)
-            policy: Policy = PackPolicy(self.settings, snapshot, self.rooms, self.history)
+
+class _Cycle:
+    def __init__(self, policy: Policy) -> None:
+        self._policy = policy
+        self._snapshot, self._nodes, self._budget = policy.snapshot, policy.nodes, policy.budget
+        self._fleet = self._snapshot.fleet
+        self._plan = Plan()
+        self._admitted = self._snapshot.admission.containers
+        self._supervisors = SupervisorShare(self._snapshot, self._budget)
+        self._demands: list[Demand] = []  # that have not been bought for yet
+        self._planned: list[Node] = []  # bought in this cycle, and not full
+        self._blocked: dict[Cursor, None] = {}
+        self._reservations: dict[TypeSet, tuple[Demand, InstanceType | None]] = {}
+
+    def run(self) -> Plan:
+        groups, reason = self._snapshot.pending.groups.values(), self._snapshot.no_starting
+        self._plan.waits = {group: Wait(reason=reason) for group in groups}
+        if not reason:
+            self._serve_in_order(Cursor(group, wait) for group, wait in self._plan.waits.items())
+            self._buy()
+        if not self._snapshot.no_retiring:
+            self._retire_unused()
+        self._plan.review_at = min(self._plan.review_at, self._policy.review_at)
+        return self._plan
+
+    # Placing
+
+    def _serve_in_order(self, cursors: Iterable[Cursor]) -> None:
+        order = self._policy.order
+        heads = [(order(cursor), cursor) for cursor in cursors]
+        heapq.heapify(heads)
+        while heads:
+            _, cursor = heapq.heappop(heads)
+            if cursor not in self._blocked:
+                served = self._serve(cursor)
+                self._admitted -= served
+                cursor.position += served
+                if cursor.position < len(cursor.group.members):
+                    heapq.heappush(heads, (order(cursor), cursor))
+
+    def _serve(self, cursor: Cursor) -> int:
+        """Finds room for the head of a group, or blocks the group. Returns for how many."""
+        head = cursor.head
+        if self._admitted <= 0:
+            self._block(cursor, Obstacle.CONCURRENCY, TOO_MANY_CONTAINERS)
+        elif head.shape.supervisor and not self._supervisors.left:
+            self._block(cursor, Obstacle.CONCURRENCY, TOO_MANY_SUPERVISORS)
+        elif node := self._next_node(cursor, Availability.READY):
+            self._plan.actions.append(Start(head.uuid, node.view.key))
+            self._supervisors.add(node, head.shape)
+            return self._policy.put(cursor, node, head.shape, 1)
         else:
-            policy = Policy(self.settings, snapshot)
-        return Pass(policy, self.rooms).run()
+            batch = 1 if head.shape.supervisor else self._policy.batch_size(cursor)
+            return self._serve_later(cursor, min(batch, self._admitted))
+        return 0
+
+    def _serve_later(self, cursor: Cursor, count: int) -> int:
+        shape, left = cursor.group.shape, count - self._policy.defer(cursor, count)
+        while left and (
+            node := self._next_node(cursor, Availability.COMING) or self._next_planned(cursor)
+        ):
+            taken = self._policy.put(cursor, node, shape, left)
+            self._expect(cursor, node, taken)
+            left -= taken
+        if not left:
+            return count
+        demand = Demand(cursor, cursor.head, left)
+        self._demands.append(demand)
+        # A blocked container must get its reservation before those behind it are served, and a
+        # supervisor's instance must be known before the next supervisor is placed.
+        if shape.supervisor or not self._policy.offers(cursor.group):
+            self._buy()
+            return count - demand.count
+        return count
+
+    def _next_node(self, cursor: Cursor, availability: Availability) -> Node | None:
+        """The fullest instance that has room, so that the emptiest ones can be retired."""
+        shape = cursor.head.shape if availability is Availability.READY else cursor.group.shape
+        if availability not in cursor.candidates:
+            names = {it.name for it in self._policy.usable_types(cursor.group)}
+            views = self._fleet.with_room(availability, names, shape.needs)
+            views.sort(key=filling_order, reverse=True)
+            cursor.candidates[availability] = [self._nodes[view.key] for view in views]
+        nodes = cursor.candidates[availability]
+        while nodes and not self._suits(cursor, nodes[-1], shape):
+            nodes.pop()
+        return nodes[-1] if nodes else None
+
+    def _next_planned(self, cursor: Cursor) -> Node | None:
+        group = cursor.group
+        usable = (it for it in self._planned if it.view.type in self._policy.usable_types(group))
+        return next((node for node in usable if self._suits(cursor, node, group.shape)), None)
+
+    def _suits(self, cursor: Cursor, node: Node, shape: Shape) -> bool:
+        fits = node.holds(shape) and self._supervisors.allows(node, shape)
+        return bool(fits) and self._policy.accepts(cursor, node)
+
+    def _expect(self, cursor: Cursor, node: Node, count: int) -> None:
+        cursor.wait.expected += count
+        cursor.wait.expected_on = cursor.wait.expected_on or node.view.type.name
+        self._supervisors.add(node, cursor.group.shape)
+
+    # Buying
+
+    def _buy(self) -> None:
+        demands, self._demands = self._demands, []
+        wanting = []
+        for demand in demands:
+            if demand.shape.supervisor and not self._may_add_supervisor(demand):
+                self._block(demand.cursor, Obstacle.CONCURRENCY, TOO_MANY_SUPERVISORS)
+            else:
+                wanting.append(demand)
+        for node, served, why in self._policy.purchases(wanting):
+            self._budget.spend(node.view.type)
+            if node.capacity.free.millicores:
+                self._planned.append(node)
+            for demand, count in served:
+                demand.count -= count
+                self._expect(demand.cursor, node, count)
+            containers = counted(sum(count for _, count in served), "container")
+            reason = f"for {containers}, such as {served[0][0].first.uuid}: {why}"
+            self._plan.actions.append(Buy(node.view.type, reason))
+        for demand in wanting:
+            if demand.count:
+                self._refuse(demand)
+
+    def _may_add_supervisor(self, demand: Demand) -> bool:
+        cheapest = self._policy.new_node(demand.shape.types.fitting[0])
+        return self._supervisors.allows(cheapest, demand.shape)
+
+    def _refuse(self, demand: Demand) -> None:
+        """Says why nothing can be bought, and keeps those behind it from starving it."""
+        shape, budget, capacities = demand.shape, self._budget, self._snapshot.capacities
+        types = [it for it in shape.types.eligible if capacities[it.name].holds(shape)]
+        wanted = next((it for it in types if not budget.unavailable(it)), None)
+        if wanted:
+            obstacle, why = Obstacle.QUOTA, budget.explain(wanted)
+        elif types:
+            obstacle, why = Obstacle.CANNOT_BUY, budget.unavailable(types[0])
+        else:
+            obstacle, why = (
+                Obstacle.CANNOT_BUY,
+                "the daemons in force leave too little on a new one",
+            )
+        closed = [f"{count} {how}" for how, count in self._fleet.closed.items() if how and count]
+        aside = f" ({', '.join(closed)})" if closed else ""
+        self._block(demand.cursor, obstacle, f"no instance has room{aside}, and {why}")
+        if shape.types not in self._reservations:
+            self._reservations[shape.types] = demand, wanted
+            self._reserve(demand, wanted)
+
+    def _block(self, cursor: Cursor, obstacle: Obstacle, reason: str) -> None:
+        cursor.wait.obstacle, cursor.wait.reason = obstacle, reason
+        self._blocked[cursor] = None
+
+    # Reserving
+
+    def _reserve(self, demand: Demand, wanted: InstanceType | None) -> None:
+        """For the first blocked container of its set of types. Nothing is preempted for it.
+
+        `wanted` is the type that retiring other instances would let us buy, if there is one.
+        """
+        if wanted and self._replace(demand, wanted, self._spare_instances()):
+            return
+        names = {it.name for it in self._policy.usable_types(demand.cursor.group)}
+
+        def could_hold_it(view: InstanceView) -> bool:
+            return not self._nodes[view.key].reserved and beside_supervisors(view, demand.shape)
+
+        if view := self._fleet.nearest(names, demand.shape, could_hold_it):
+            self._nodes[view.key].reserved = True
+            # It may yet get a new instance sooner, as those of other types fall idle.
+            rivals = [
+                it for it, n in self._fleet.types.items() if it.name in names for _ in range(n)
+            ]
+            if wanted and self._budget.is_within_reach(wanted, beside=rivals):
+                self._budget.keep(wanted, [], demand.first.uuid)
+        elif wanted and self._budget.is_within_reach(wanted):
+            busy = chain(*map(self._fleet.having, (Availability.READY, Availability.COMING)))
+            others = (it for it in busy if it.key not in self._fleet.supervising)
+            emptiest = sorted(others, key=lambda it: (len(it.tenants), it.key))
+            self._replace(demand, wanted, chain(self._fleet.leaving.values(), emptiest))
+
+    def _replace(
+        self, demand: Demand, wanted: InstanceType, candidates: Iterable[InstanceView]
+    ) -> bool:
+        """Lets the first of these instances go, if that makes room in the budget for `wanted`."""
+        free = (view for view in candidates if not self._nodes[view.key].reserved)
+        victims = self._budget.victims(wanted, free)
+        if victims is None:
+            return False
+        self._budget.keep(wanted, victims, demand.first.uuid)
+        for node in (self._nodes[view.key] for view in victims):
+            node.reserved = True
+            if node.view.idle_since is not None and not node.used:
+                reason = f"it makes way for a {wanted.name}, which {demand.first.uuid} needs"
+                self._plan.actions.append(Retire(node.view.key, reason))
+        return True
+
+    def _spare_instances(self) -> Iterable[InstanceView]:
+        return chain(self._fleet.leaving.values(), (node.view for node in self._unused()))
+
+    # Retiring
+
+    def _retire_unused(self) -> None:
+        # Blocked containers after the first get only the instances that nobody else could use.
+        for demand, wanted in self._reservations.values():
+            for _ in range(demand.count - 1 if wanted else 0):
+                if not (wanted and self._replace(demand, wanted, self._spare_instances())):
+                    break
+        idle = []
+        for node in self._unused():
+            if node.view.unsent:
+                self._plan.actions.append(Retire(node.view.key, "it is no longer needed"))
+            else:
+                idle.append(node)
+        idle.sort(key=lambda node: filling_order(node.view))
+        for node, until in zip(idle, self._policy.keep_until(idle), strict=True):
+            if (until := max(until, node.view.kept_until)) <= self._snapshot.now:
+                self._plan.actions.append(Retire(node.view.key, "it is idle"))
+            else:
+                self._plan.review_at = min(self._plan.review_at, until)
+
+    def _unused(self) -> Iterable[Node]:
+        nodes = (self._nodes[key] for key in self._fleet.idle)
+        return (node for node in nodes if not (node.used or node.reserved))
+
+
+def filling_order(view: InstanceView) -> tuple[bool, int, float, int]:
+    return view.unsent, -len(view.tenants), view.type.price, view.key

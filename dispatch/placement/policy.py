@@ -1,84 +1,157 @@
-"""The choices that a pass leaves open, and the baseline's answers to them."""
+"""The choices that a scheduling cycle leaves to a policy, and the answers of Policy: arvados."""
 
 from bisect import bisect_left
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from sys import maxsize
+from typing import Any, NamedTuple
 
 from dispatch.config.settings import Settings
-from dispatch.model.resources import InstanceType
-from dispatch.placement.backlog import Ticket
-from dispatch.placement.bins import Bin
-from dispatch.placement.market import Market
-from dispatch.placement.shape import Shape
-from dispatch.placement.snapshot import Plan, Snapshot
+from dispatch.model.resources import InstanceType, Resources
+from dispatch.placement.budget import Budget
+from dispatch.placement.capacity import Capacity, Shape
+from dispatch.placement.fleet import Availability, InstanceView
+from dispatch.placement.pending import Group, Pending
+from dispatch.placement.snapshot import Snapshot, Wait
 
 
 @dataclass(slots=True, eq=False)
-class Line:
-    """Containers that a pass serves in order, and how far it has got."""
+class Node:
+    """An instance, less what this cycle has put on it."""
 
-    shape: Shape
-    tickets: Sequence[Ticket]
-    types: frozenset[str]  # on which they may run
-    kind: str | None = None  # if all are of one
-    served: int = 0
-    ready_passed: int = 0  # bins that are of no more use to it
-    coming_passed: int = 0
-    declined: bool = False  # the policy has kept it from room that fits
-    takes_any: bool = False  # nothing can be bought for it, so the policy is overruled
+    view: InstanceView
+    capacity: Capacity
+    used: bool = False
+    reserved: bool = False  # for a blocked container, or to be retired
+
+    def holds(self, shape: Shape) -> int:
+        if self.reserved or (shape.avoid_stopping and self.view.stopping):
+            return 0
+        return self.capacity.holds(shape)
+
+    def take(self, shape: Shape, count: int) -> None:
+        self.capacity, self.used = self.capacity.after(shape, count), True
+
+    def set_aside(self, amounts: Resources) -> None:
+        self.capacity = self.capacity._replace(free=self.capacity.free.minus(amounts))
+        self.used = True
+
+
+class Nodes(dict[int, Node]):
+    """By key. Each is made when it is first looked at, since most never are."""
+
+    def __init__(self, snapshot: Snapshot) -> None:
+        self._views = snapshot.fleet.views
+
+    def __missing__(self, key: int) -> Node:
+        view = self._views[key]
+        return self.setdefault(key, Node(view, view.capacity))
+
+
+@dataclass(slots=True, eq=False)
+class Cursor:
+    """How far a cycle has got through one group."""
+
+    group: Group
+    wait: Wait
+    position: int = 0
+    # The nodes that may still have room for it, the best last.
+    candidates: dict[Availability, list[Node]] = field(default_factory=dict)
 
     @property
-    def head(self) -> Ticket:
-        return self.tickets[self.served]
+    def head(self) -> Pending:
+        return self.group.members[self.position]
+
+
+@dataclass(slots=True, eq=False)
+class Demand:
+    """Containers of one group for which no instance has room, or will have."""
+
+    cursor: Cursor
+    first: Pending
+    count: int
+
+    @property
+    def shape(self) -> Shape:
+        return self.cursor.group.shape
+
+
+class Purchase(NamedTuple):
+    node: Node
+    served: Sequence[tuple[Demand, int]]
+    reason: str
 
 
 class Policy:
-    """Policy: arvados, for one pass. It buys the cheapest eligible type, as upstream does."""
+    """Policy: arvados, for one cycle. It buys the cheapest eligible type, as upstream does."""
 
-    def __init__(self, settings: Settings, snapshot: Snapshot) -> None:
-        self.settings = settings
+    def __init__(
+        self, settings: Settings, snapshot: Snapshot, nodes: Nodes, budget: Budget
+    ) -> None:
         self.snapshot = snapshot
-        self.market = Market(settings, snapshot)
-        self.plan = Plan()
+        self.nodes = nodes
+        self.budget = budget
+        self.timeout_idle = settings.containers.cloud_vms.timeout_idle
+        self.review_at = float("inf")
 
-    def lines(self, bins: Sequence[Bin]) -> Iterable[Line]:
-        """Called first, and once."""
-        lines = self.snapshot.backlog.lines
-        return (Line(shape, line, shape.eligible_names) for shape, line in lines.items())
+    def order(self, cursor: Cursor) -> tuple[Any, ...]:
+        """The group with the least goes next."""
+        return cursor.head
 
-    def order(self, line: Line) -> tuple[Any, ...]:
-        """The line with the least goes next."""
-        return line.head
+    def batch_size(self, cursor: Cursor) -> int:
+        """How many from the head are handled together once no ready instance has room."""
+        end = bisect_left(cursor.group.members, (cursor.head.rank + 1,), cursor.position)
+        return end - cursor.position
 
-    def together(self, line: Line) -> int:
-        """How many at the head of the line are dealt with as one, if no ready room is left."""
-        return bisect_left(line.tickets, (line.head.rank + 1,), line.served) - line.served
+    def usable_types(self, group: Group) -> Sequence[InstanceType]:
+        """The types on which the group may run, cheapest first."""
+        return group.shape.types.eligible
 
-    def admits(self, line: Line, bin: Bin) -> bool:
-        """Whether the line should take this room, rather than have an instance bought."""
+    def accepts(self, cursor: Cursor, node: Node) -> bool:
+        """Whether the group should take room here, rather than have an instance bought."""
         return True
 
-    def start(self, line: Line, bin: Bin) -> None:
-        bin.take(line.shape, 1)
+    def put(self, cursor: Cursor, node: Node, shape: Shape, count: int) -> int:
+        """Takes room for up to `count` containers. Returns for how many."""
+        taken = min(node.holds(shape), count)
+        node.take(shape, taken)
+        return taken
 
-    def hold(self, line: Line, count: int) -> int:
+    def defer(self, cursor: Cursor, count: int) -> int:
         """How many of them should wait for room that other containers will free."""
         return 0
 
-    def deal(self, line: Line, bin: Bin, count: int) -> int:
-        """Takes room on an instance that is on its way. Returns for how many."""
-        taken = min(bin.fits(line.shape), count)
-        bin.take(line.shape, taken)
-        return taken
+    def purchases(self, demands: list[Demand]) -> Iterator[Purchase]:
+        """The instances to buy. The caller pays for each, and takes it off the demands."""
+        for position, demand in enumerate(demands):
+            while demand.count and (offers := self.offers(demand.cursor.group)):
+                node = self.new_node(offers[0])
+                served = self.fill(node, demands[position:])
+                yield Purchase(node, served, "it is the cheapest eligible type that can be had")
 
-    def choose_type(
-        self, line: Line, count: int, on_sale: Sequence[InstanceType]
-    ) -> InstanceType | None:
-        """What to buy for `count` of the line, from types that fit, cheapest first."""
-        return next((kind for kind in on_sale if kind.name in line.types), None)
+    def keep_until(self, idle: Sequence[Node]) -> Sequence[float]:
+        """For each instance that has no work, until when to keep it."""
+        return [(node.view.idle_since or 0.0) + self.timeout_idle for node in idle]
 
-    def keep_until(self, idle: Sequence[Bin], bins: Sequence[Bin]) -> Sequence[float]:
-        """For each instance that has no work, until when to keep it, or to ask again."""
-        timeout = self.settings.containers.cloud_vms.timeout_idle
-        return [(bin.view.idle_since or 0.0) + timeout for bin in idle]
+    def offers(self, group: Group) -> list[InstanceType]:
+        """The types that can be bought just now for one of the group alone."""
+        capacities = self.snapshot.capacities
+        return [
+            it
+            for it in group.shape.types.eligible
+            # A daemon may have grown since the types were chosen.
+            if self.budget.allows(it) and capacities[it.name].holds(group.shape)
+        ]
+
+    def new_node(self, instance_type: InstanceType) -> Node:
+        empty = self.snapshot.capacities[instance_type.name]
+        return Node(InstanceView(maxsize, instance_type, Availability.COMING, empty, empty), empty)
+
+    def fill(self, node: Node, demands: Sequence[Demand]) -> list[tuple[Demand, int]]:
+        served = []
+        for demand in demands:
+            count = demand.count and min(node.holds(demand.shape), demand.count)
+            if count and node.view.type in self.usable_types(demand.cursor.group):
+                node.take(demand.shape, count)
+                served.append((demand, count))
+        return served

@@ -1,75 +1,67 @@
 """What the planner is given, and what it answers."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass, field
-from enum import Enum, StrEnum, auto
+from enum import StrEnum
 from math import inf
 from sys import maxsize
 from typing import NamedTuple
 
-from dispatch.model.resources import Claim, InstanceType
-from dispatch.placement.backlog import Backlog
-from dispatch.placement.ledger import Room
-from dispatch.placement.shape import Shape
+from dispatch.model.resources import InstanceType
+from dispatch.placement.capacity import Capacity
+from dispatch.placement.fleet import Fleet
+from dispatch.placement.pending import Group, PendingQueue
 
 
-class Stage(Enum):
-    READY = auto()
-    COMING = auto()  # booting, or otherwise expected to take work soon
-    UNSENT = auto()  # ordered, but the cloud has not been asked yet
-    CLOSED = auto()  # held, draining or unreachable
-    LEAVING = auto()
+class Limit(NamedTuple):
+    """A cap on a sum over the instances: MaxInstances, MaxPricePerHour, or a cloud's quota."""
 
-
-class InstanceView(NamedTuple):
-    key: int  # rises with each instance ordered or found
-    type: InstanceType
-    stage: Stage
-    room: Room
-    containers: int = 0
-    stopping: bool = False  # one of them is
-    idle_since: float | None = None  # None unless the planner may retire it
-    ordered_at: float | None = None  # None if it was found, or the cloud has not been asked yet
+    cost: Callable[[InstanceType], float]
+    cap: float
+    explain: Callable[[InstanceType], str]  # why it stops that type from being bought
+    name: str
+    certain: float = inf  # a quota's cap is a guess, and only this much is known to be allowed
 
 
 class Allowance(NamedTuple):
-    """How many more of a type may be ordered now, and why no more than that."""
+    """How many more instances may be ordered of these types together, and why no more."""
 
+    types: Container[str]
     left: int
     reason: str
 
 
-@dataclass(frozen=True, slots=True)
-class Limits:
-    """What holds this pass back. A blank reason means that the limit does not apply."""
+class Admission(NamedTuple):
+    """What the controller can bear. The defaults allow anything."""
 
-    no_starting: str = ""
-    no_retiring: bool = False
-    no_buying: str = ""
-    one_at_a_time: str = ""  # buy only while no instance is empty, or on its way
-    at_quota: str = ""  # unlike no_buying, retiring an instance helps
-    allowances: Mapping[str, Allowance] = field(default_factory=dict)  # by type; absent: any
     containers: int = maxsize  # how many more may run
     supervisors: int = maxsize
+    supervisor_fraction: float = inf  # of each Limit, for the instances that run supervisors
+    instances: float = inf  # how many the cloud is expected to allow
 
 
 @dataclass(frozen=True, slots=True)
 class Snapshot:
     now: float
-    backlog: Backlog
-    instances: Sequence[InstanceView]
-    limits: Limits = field(default_factory=Limits)
+    pending: PendingQueue
+    fleet: Fleet
+    capacities: Mapping[str, Capacity]  # of a new instance of each type
+    quotas: Sequence[Limit] = ()
+    allowances: Sequence[Allowance] = ()
+    admission: Admission = Admission()  # noqa: RUF009 (it is a tuple)
     boot: float | None = None  # seconds from an order to readiness, once that has been timed
+    no_starting: str = ""  # why no container may start
+    no_retiring: bool = False
 
 
 class Start(NamedTuple):
     uuid: str
     instance: int
-    claim: Claim
 
 
 class Buy(NamedTuple):
     type: InstanceType
+    reason: str
 
 
 class Retire(NamedTuple):
@@ -81,23 +73,22 @@ class Obstacle(StrEnum):
     """The kinds of reason for waiting, which the metrics count by."""
 
     BOOTING = "booting"
-    ROOM_EXPECTED = "room_expected"  # pack holds it back, rather than buy
+    ROOM_EXPECTED = "room_expected"  # pack has it wait for that, rather than buy
     QUOTA = "quota"
     CANNOT_BUY = "cannot_buy"
     CONCURRENCY = "concurrency"
     CONTROLLER = "controller"
-    SET_ASIDE = "set_aside"  # outside the backlog
+    SET_ASIDE = "set_aside"  # outside the pending queue
 
 
 @dataclass(slots=True)
 class Wait:
-    """Why a line waits once the pass's starts have left it."""
+    """Why the members of a group that did not start are waiting."""
 
     expected: int = 0  # this many at its head have room on instances that are on their way
     expected_on: str = ""  # the type of the first of those instances
     reason: str = ""  # for the rest
-    over_quota: bool = False
-    obstacle: Obstacle = Obstacle.CONTROLLER  # the kind of that reason
+    obstacle: Obstacle = Obstacle.CONTROLLER
 
     def explain(self, position: int) -> str:
         if position < self.expected:
@@ -108,6 +99,9 @@ class Wait:
 @dataclass(slots=True)
 class Plan:
     actions: list[Start | Buy | Retire] = field(default_factory=list)
-    waits: dict[Shape, Wait] = field(default_factory=dict)
-    at_quota: bool = False  # MaxInstances, MaxPricePerHour or the cloud's quota stopped a purchase
+    waits: dict[Group, Wait] = field(default_factory=dict)
     review_at: float = inf  # when the answer may change though nothing else has
+
+    @property
+    def at_quota(self) -> bool:
+        return any(wait.obstacle is Obstacle.QUOTA for wait in self.waits.values())

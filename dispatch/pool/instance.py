@@ -1,86 +1,195 @@
-"""All that we know of one instance. No I/O: its Keeper does that."""
+"""What we know of an instance and of its containers. Only `lifecycle.handle` changes these."""
 
 from collections.abc import Hashable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
+from enum import Enum, StrEnum, auto
 from math import inf
-from typing import Protocol
+from typing import NamedTuple
 
 import structlog
 
-from dispatch.model.cloud import Order, Vm
+from dispatch.config.arvados_sections import CloudVms
+from dispatch.model.backoff import Backoff
+from dispatch.model.cloud import Order, Tag, Vm
 from dispatch.model.container import Attempt
-from dispatch.model.host import Daemon, DaemonStatus, Host, Phase, Process, Report
-from dispatch.model.inbox import Inbox
-from dispatch.model.resources import Claim, InstanceType
-from dispatch.model.units import format_size
-from dispatch.placement.ledger import Ledger
-from dispatch.placement.snapshot import InstanceView, Stage
-from dispatch.pool.lifecycle import MOVES, Exit, IdleBehavior, WorkerState
-from dispatch.pool.run import Delivery, Run
+from dispatch.model.host import Daemon, DaemonStatus, Host, Launch, Phase, Process
+from dispatch.model.resources import Claim, InstanceType, Resources
+from dispatch.placement.capacity import Capacity, Shape
+from dispatch.placement.fleet import Availability, InstanceView, Tenant
 
 log = structlog.get_logger()
+
+
+class State(Enum):
+    REQUESTED = auto()  # waits for its turn to be ordered
+    CREATING = auto()  # ordered, and neither the reply nor a listing has shown its VM
+    FOUND = auto()  # in a listing, and not yet probed: anything may be running on it
+    BOOTING = auto()
+    READY = auto()
+    STOPPING = auto()  # its daemons are stopped, and then the cloud is asked to destroy it
+    DESTROYING = auto()  # the cloud has accepted that
+    GONE = auto()
+
+
+class WorkerState(StrEnum):
+    """The states that the management API shows, which are arvados-dispatch-cloud's."""
+
+    UNKNOWN = "unknown"
+    BOOTING = "booting"
+    IDLE = "idle"
+    RUNNING = "running"
+    SHUTDOWN = "shutdown"
+
+
+class IdleBehavior(StrEnum):
+    RUN = "run"
+    HOLD = "hold"  # takes no work, and goes only if it is killed
+    DRAIN = "drain"  # takes no work, and goes once it is empty
+
+
+class ShutdownCause(Enum):
+    UNNEEDED = auto()  # idle, drained or in the way
+    KILLED = auto()
+    BOOT_FAILED = auto()
+    UNREACHABLE = auto()
+    VANISHED = auto()  # unreachable, and absent from the listings
+    POWERED_OFF = auto()
+
+
+@dataclass(slots=True, eq=False)
+class Shutdown:
+    cause: ShutdownCause
+    reason: str
+    since: float
+    interrupted: WorkerState
+    accepted_at: float = inf  # when the cloud first accepted the destroy
+    failing: bool = False  # the cloud refused the last destroy
+
+
+class Delivery(Enum):
+    """How far a start command has got. Only once it is SETTLED does an absent process count."""
+
+    UNSENT = auto()
+    SENDING = auto()
+    UNANSWERED = auto()
+    MISSED = auto()  # unanswered, and a later probe does not show it; it may still land
+    SETTLED = auto()
+
+
+@dataclass(slots=True, eq=False, weakref_slot=True)
+class Run:
+    """One container on one instance, from its claim until its result has been dealt with."""
+
+    instance: "Instance"
+    process: Process  # the latest that we know
+    since: float  # when it was claimed or found
+    tenant: Tenant | None = None  # None if it was found, until the queue has described it
+
+    launch: Launch | None = None  # kept only while it may have to be sent again
+    delivery: Delivery = Delivery.UNSENT
+    delivery_at: float = -inf  # a probe sent before this knows nothing of that delivery
+    commands_in_flight: int = 0
+    in_doubt_until: float = -inf  # a command that had no answer may land until then
+    refusal: str = ""  # the host's, to start it
+    start_was_cut: bool = False  # the host may have had only a part of the start command
+    confirmed: bool = False  # the controller has it as Running
+
+    stop_reason: str = ""
+    outlived: bool = False  # its container was no longer held when we came to stop it
+    stop_answered_at: float | None = None
+    ignores_stop: bool = False  # for longer than TimeoutTERM
+    exited_at: float | None = None
+    on_vm: bool = True  # false once the VM has nothing of it left to collect
+
+    @property
+    def attempt(self) -> Attempt:
+        return self.process.attempt
+
+    @property
+    def uuid(self) -> str:
+        return self.process.attempt.uuid
+
+    @property
+    def alive(self) -> bool:
+        """Whether it has a process, or may yet."""
+        return self.exited_at is None
+
+    @property
+    def will_not_die(self) -> bool:
+        return self.alive and (self.ignores_stop or self.process.stuck)
+
+    @property
+    def phase(self) -> Phase:
+        return Phase.STOPPING if self.stop_reason and self.alive else self.process.phase
+
+
+class Conditions(NamedTuple):
+    """What an instance's fate depends on, beyond its own record."""
+
+    now: float
+    work_unaccounted_for: bool  # a container may be on an instance that we have not probed
+    network_suspect: bool  # the cloud or most instances do not answer, so the fault may be ours
+    min_probe_interval: float  # which keeps the whole pool within MaxProbesPerSecond
+    listing_lag: float  # for how long listings may leave out a VM that exists
+
 
 # For this long, containers wait for a host whose daemon is down instead of having another bought.
 DAEMON_GRACE = 60.0
 
 
-class Observer(Protocol):
-    def instance_changed(self, instance: "Instance") -> None: ...
-
-    def run_added(self, run: Run) -> None: ...
-
-    def run_changed(self, run: Run) -> None: ...
-
-
-@dataclass(slots=True)
-class Shutdown:
-    why: Exit
-    reason: str
-    since: float
-    state: WorkerState  # that it was in
-    accepted_at: float | None = None  # when the cloud first accepted the destroy
-
-
-@dataclass(eq=False)
+@dataclass(slots=True, eq=False)
 class Instance:
     key: int
-    type: InstanceType
-    state: WorkerState
-    ledger: Ledger
-    observer: Observer
+    type: InstanceType  # as it was bought, whatever the config says now
+    state: State
+    empty: Capacity  # with nothing on it, not even daemons
+    secret: str = field(repr=False)
     since: float  # when the cloud was asked for it, or when it was found
     last_busy: float
+
+    # In the cloud
     order: Order | None = None  # None if it was found
-    order_sent: bool = False
+    bought_for: str = ""  # the planner's reason
+    create_in_doubt: bool = False  # a create has failed in a way that may have made a VM
     vm: Vm | None = None
-    host: Host | None = None
-    secret: str = field(default="", repr=False)
     age_when_found: float = 0.0
-
-    idle_behavior: IdleBehavior = IdleBehavior.RUN
-    tagged_behavior: IdleBehavior | None = IdleBehavior.RUN  # what the cloud has
-    drain_reason: str = ""
-    shutdown: Shutdown | None = None
     absent_since: float | None = None  # from complete listings
+    unsaved_tags: dict[Tag, str] = field(default_factory=dict)
+    idle_behavior: IdleBehavior = IdleBehavior.RUN
+    drain_reason: str = ""
+    resumed_at: float = -inf
+    shutdown: Shutdown | None = None
 
-    booted: bool = False  # its boot probe has passed
+    # Probes
+    host: Host | None = None
+    booted: bool = False  # the boot probe has passed since the VM last started
+    boot_id: str = ""
+    boot_error: str = ""
+    answered_at: float | None = None  # when it first answered over SSH
     ready_at: float | None = None
-    probed_at: float = -inf  # when the last good probe was asked
+    probed_at: float = -inf  # when the last good probe was sent
     failing_since: float | None = None
+    probe_pause: float = 0.0  # which doubles while probes fail
     probe_error: str = ""
+    excused_at: float = -inf  # when its silence was last put down to our own network
 
+    # Containers
     runs: list[Run] = field(default_factory=list)
-    collected: set[Attempt] = field(default_factory=set)  # since the latest probe was asked
+    collected: dict[Attempt, float] = field(default_factory=dict)  # when; older probes show them
     last_container: str = ""
     failed_starts: list[str] = field(default_factory=list)  # since the last that succeeded
     has_worked: bool = False
 
+    # Daemons
     daemons: dict[str, DaemonStatus] = field(default_factory=dict)
     wanted_daemons: dict[str, Daemon] = field(default_factory=dict)
+    daemon_claims: dict[str, Claim] = field(default_factory=dict)
     updating: str = ""  # the daemon whose turn it is to be replaced here
     daemons_down_since: float | None = None
 
-    watchers: list[Inbox] = field(default_factory=list)
+    # The commands that are still wanted, and when each may be sent again.
+    retries: dict[Hashable, Backoff] = field(default_factory=dict)
+    command_error: str = ""  # the latest that was logged
 
     @property
     def id(self) -> str:
@@ -89,6 +198,15 @@ class Instance:
     @property
     def log(self) -> structlog.typing.FilteringBoundLogger:
         return log.bind(Instance=self.id, InstanceType=self.type.name)  # type: ignore[no-any-return]
+
+    @property
+    def worker_state(self) -> WorkerState:
+        if self.shutdown:
+            return WorkerState.SHUTDOWN
+        if self.state is State.READY:
+            busy = any(run.on_vm for run in self.runs)
+            return WorkerState.RUNNING if busy else WorkerState.IDLE
+        return WorkerState.UNKNOWN if self.state is State.FOUND else WorkerState.BOOTING
 
     @property
     def accounted_for(self) -> bool:
@@ -100,14 +218,43 @@ class Instance:
         return [run for run in self.runs if run.alive]
 
     @property
-    def room_is_known(self) -> bool:
+    def claims(self) -> dict[Run | str, Claim]:
+        """Who holds what: daemons by name, and containers until their processes have gone."""
+        held = {run: run.process.claim for run in self.live_runs if run.process.claim}
+        return {**self.daemon_claims, **held}  # type: ignore[dict-item]
+
+    @property
+    def capacity(self) -> Capacity:
+        return self.empty.without(self.claims.values(), slots=len(self.live_runs))
+
+    @property
+    def free_gpus(self) -> tuple[int, ...]:
+        if not self.type.gpus.count:
+            return ()
+        taken = {gpu for claim in self.claims.values() for gpu in claim.gpus}
+        return tuple(gpu for gpu in range(self.type.gpus.count) if gpu not in taken)
+
+    @property
+    def capacity_is_known(self) -> bool:
         """A container found under crunch-run has no claim until the queue has described it."""
         return all(run.process.claim for run in self.live_runs)
+
+    def has_room_for(self, daemon: str) -> bool:
+        """Whether that daemon's claim fits beside all the others."""
+        claims = self.claims
+        claim, rest = claims.pop(daemon), self.empty.without(claims.values())
+        fits = rest.free.covers(claim.resources) and claim.ports.isdisjoint(rest.taken_ports)
+        return fits and self.capacity_is_known
 
     @property
     def daemons_ready(self) -> bool:
         statuses = (self.daemons.get(name) for name in self.wanted_daemons)
         return all(status and status.ready and not status.stopping for status in statuses)
+
+    @property
+    def may_start(self) -> bool:
+        """Whether a container that already has its claim here may be started."""
+        return self.state is State.READY and self.booted and self.daemons_ready
 
     @property
     def unready_reason(self) -> str:
@@ -118,204 +265,78 @@ class Instance:
         return self.probe_error
 
     @property
+    def awaits_listing(self) -> bool:
+        """Whether it waits for something that only a listing can tell."""
+        if self.shutdown:
+            return self.state is State.DESTROYING
+        lost = self.failing_since is not None and self.ready_at is not None
+        no_address = self.state in (State.CREATING, State.BOOTING) and not self.host
+        return lost or no_address or self.absent_since is not None
+
+    @property
     def price(self) -> float:
         """In dollars an hour: the current spot price, where the cloud tells it."""
         return self.vm.prices[-1].per_hour if self.vm and self.vm.prices else self.type.price
 
     def age(self, now: float) -> float:
         """For how long it has been billed."""
-        end = self.shutdown.accepted_at if self.shutdown else None
-        return self.age_when_found + (now if end is None else end) - self.since
+        end = min(now, self.shutdown.accepted_at) if self.shutdown else now
+        return self.age_when_found + end - self.since
 
     def spent(self, now: float) -> float:
         """Dollars since this process ordered or found it."""
         return self.price * (self.age(now) - self.age_when_found) / 3600 if self.vm else 0.0
 
-    def view(self, now: float) -> InstanceView:
-        live, stage = self.live_runs, self._stage(now)
-        idle = self.state is WorkerState.IDLE and self.idle_behavior is IdleBehavior.RUN
+    def view(self, conditions: Conditions, settings: CloudVms) -> InstanceView:
+        """As the planner sees it."""
+        live, unsent = self.live_runs, self.state is State.REQUESTED
+        availability, closed = self._availability(conditions, settings.timeout_booting)
+        idle = self.worker_state is WorkerState.IDLE and self.idle_behavior is IdleBehavior.RUN
         return InstanceView(
             self.key,
             self.type,
-            stage,
-            self.ledger.free(),
-            containers=len(live),
+            availability,
+            self.empty.without(self.daemon_claims.values()),
+            self.capacity,
+            tenants=tuple(run.tenant or _unknown_tenant(run) for run in live),
             stopping=any(run.phase is Phase.STOPPING for run in live),
-            idle_since=self.last_busy if idle or stage is Stage.UNSENT else None,
-            ordered_at=self.since if self.order_sent else None,
+            closed=closed,
+            ordered_at=self.since if self.order and not unsent else None,
+            unsent=unsent,
+            idle_since=self.last_busy if idle or unsent else None,
+            kept_until=self.resumed_at + settings.timeout_idle,
         )
 
-    def _stage(self, now: float) -> Stage:
-        if self.state is WorkerState.SHUTDOWN:
-            return Stage.LEAVING
-        if self.idle_behavior is not IdleBehavior.RUN:
-            return Stage.CLOSED
-        if self.order and not self.order_sent:
-            return Stage.UNSENT
-        if self.state in (WorkerState.UNKNOWN, WorkerState.BOOTING):
-            return Stage.COMING
-        if self.failing_since is not None or not self.room_is_known:
-            return Stage.CLOSED
-        if self.updating or not self.daemons_ready:
-            down_for = now - (self.daemons_down_since or now)
-            return Stage.COMING if down_for < DAEMON_GRACE else Stage.CLOSED
-        return Stage.READY
-
-    def touch(self) -> None:
-        self.observer.instance_changed(self)
-        for watcher in self.watchers:
-            watcher.wake()
-
-    def move(self, state: WorkerState) -> None:
-        if state is not self.state:
-            assert state in MOVES[self.state], f"{self.state} to {state}"
-            self.state = state
-            self.touch()
-
-    def begin_shutdown(self, why: Exit, reason: str, now: float) -> None:
-        if self.shutdown is None:
-            self.log.info("shutting down instance", State=self.state.value, Reason=reason)
-            self.shutdown = Shutdown(why, reason, now, self.state)
-            self.move(WorkerState.SHUTDOWN)
-        elif why is Exit.KILLED:
-            self.shutdown.why = why  # so that no reprieve undoes it
-
-    def destroy_accepted(self, shutdown: Shutdown, now: float) -> None:
-        """From here there is no reprieve, even one that came while the destroy was under way."""
-        self.shutdown = shutdown
-        if shutdown.accepted_at is None:
-            shutdown.accepted_at = now
-        self.move(WorkerState.SHUTDOWN)
-
-    def set_idle_behavior(self, behavior: IdleBehavior, reason: str) -> None:
-        self.log.info("setting idle behavior", IdleBehavior=behavior.value, Reason=reason)
-        self.idle_behavior = behavior
-        self.drain_reason = reason if behavior is IdleBehavior.DRAIN else ""
-        self.failed_starts.clear()
-        self.touch()
-
-    def drain(self, reason: str) -> None:
-        """Our own decision, which does not overrule an operator's hold."""
-        if self.idle_behavior is IdleBehavior.RUN:
-            self.set_idle_behavior(IdleBehavior.DRAIN, reason)
-
-    def add_run(self, run: Run) -> None:
-        self.runs.append(run)
-        self.observer.run_added(run)
-        if run.process.claim and run.process.phase is not Phase.EXITED:
-            self.claim(run, run.process.claim)
-
-    def remove_run(self, run: Run) -> None:
-        self.release(run)
-        self.runs.remove(run)
-        if run.on_vm and not run.alive:
-            self.collected.add(run.attempt)
-        self.settle()
-        self.touch()  # a drain may have waited for this
-
-    def claim(self, holder: Hashable, claim: Claim) -> None:
-        if self.ledger.claim(holder, claim):
-            self.log.info("claimed", **_holder_fields(holder), **_claim_fields(claim))
-            self.touch()
-
-    def release(self, holder: Hashable) -> None:
-        if claim := self.ledger.release(holder):
-            self.log.info("released", **_holder_fields(holder), **_claim_fields(claim))
-            self.touch()
-
-    def settle(self) -> None:
-        """Puts an instance that is up into whichever of IDLE and RUNNING is true of it."""
-        if self.state in (WorkerState.IDLE, WorkerState.RUNNING):
-            busy = any(run.on_vm for run in self.runs)
-            self.move(WorkerState.RUNNING if busy else WorkerState.IDLE)
-
-    def absorb(self, report: Report, asked: float, now: float) -> None:
-        """Takes a probe's report, which cannot overrule what has happened since it was asked."""
-        first, self.probed_at = self.probed_at == -inf, asked
-        if first or self.failing_since is not None:
-            self.failing_since, self.probe_error = None, ""
-            self.touch()
-        self._absorb_processes(report, asked, now)
-        daemons = {status.name: status for status in report.daemons}
-        if daemons != self.daemons:
-            self.daemons = daemons
-            self.touch()
-        if self.daemons_ready and not self.updating:
-            self.daemons_down_since = None
+    def _availability(
+        self, conditions: Conditions, boot_timeout: float
+    ) -> tuple[Availability, str]:
+        now, failing = conditions.now, self.failing_since is not None
+        if self.shutdown and not self.shutdown.failing:
+            return Availability.LEAVING, ""
+        if self.shutdown:
+            closed = "that the cloud fails to destroy"
+        elif self.idle_behavior is not IdleBehavior.RUN:
+            closed = "on hold" if self.idle_behavior is IdleBehavior.HOLD else "draining"
+        elif self.state is State.FOUND and failing:
+            # It may be booting. But no boot takes that long, and a booting VM has no containers.
+            if self.age(now) < boot_timeout and not conditions.work_unaccounted_for:
+                return Availability.COMING, ""
+            closed = "unreachable"
+        elif self.state is not State.READY:
+            return Availability.COMING, ""
+        elif failing:
+            closed = "unreachable"
+        elif not self.capacity_is_known:
+            closed = "running containers that the queue has not described"
+        elif self.may_start and not self.updating:
+            return Availability.READY, ""
+        elif now - (self.daemons_down_since or now) < DAEMON_GRACE:
+            return Availability.COMING, ""
         else:
-            self.daemons_down_since = self.daemons_down_since or now
-            self.touch()
-        if report.broken:
-            self.drain(report.broken)
-        self.settle()
-
-    def lose_runs(self, reason: str, now: float) -> None:
-        for run in self.runs:
-            run.on_vm = False
-            self._update_run(run, run.vanished(reason), now)
-            self.observer.run_changed(run)
-
-    def _absorb_processes(self, report: Report, asked: float, now: float) -> None:
-        shown = {process.attempt: process for process in report.processes}
-        for run in self.runs:
-            if not run.on_vm or run.delivery is Delivery.UNSENT:
-                continue
-            if process := shown.pop(run.attempt, None):
-                if run.delivery is not Delivery.SETTLED:
-                    run.deliver(Delivery.SETTLED, now)
-                    self.observer.run_changed(run)
-                run.refusal = ""
-                self._update_run(run, process, now)
-            elif asked > run.delivery_at:
-                self._absorb_absence(run, asked, now)
-        for process in shown.values():
-            if process.attempt not in self.collected:
-                self._adopt(process, now)
-
-    def _absorb_absence(self, run: Run, asked: float, now: float) -> None:
-        run.stop_answered_at = None  # should it yet appear, it has ignored no signal
-        if run.delivery is Delivery.UNANSWERED:
-            run.deliver(Delivery.MISSED, now)
-            self.observer.run_changed(run)
-        elif run.delivery is Delivery.SETTLED and asked >= run.in_doubt_until:
-            run.on_vm = False
-            self._update_run(run, run.vanished(f"instance {self.id} no longer has it"), now)
-            self.observer.run_changed(run)
-
-    def _adopt(self, process: Process, now: float) -> None:
-        self.log.info("found container", ContainerUUID=process.attempt.uuid)
-        run = Run(self, process, now, Delivery.SETTLED, now)
-        run.exited_at = now if process.phase is Phase.EXITED else None
-        self.last_container, self.last_busy = run.uuid, now
-        self.add_run(run)
-        self.touch()
-
-    def _update_run(self, run: Run, process: Process, now: float) -> None:
-        if not run.alive:
-            return
-        before = run.process
-        run.process = process if process.claim else replace(process, claim=before.claim)
-        if process.phase is Phase.EXITED:
-            run.exited_at = self.last_busy = now
-            self.release(run)
-        if (process.phase, process.stuck) != (before.phase, before.stuck):
-            self.touch()
-        elif (process.started, process.output_size) == (before.started, before.output_size):
-            return
-        self.observer.run_changed(run)
+            closed = "with a daemon down"
+        return Availability.CLOSED, closed
 
 
-def _holder_fields(holder: Hashable) -> dict[str, object]:
-    return {"ContainerUUID": holder.uuid} if isinstance(holder, Run) else {"Daemon": holder}
-
-
-def _claim_fields(claim: Claim) -> dict[str, object]:
-    ports = sorted(claim.ports)
-    return {
-        "vcpus": claim.millicores / 1000,
-        "ram": format_size(claim.ram),
-        "scratch": format_size(claim.scratch),
-        "gpus": list(claim.gpus),
-        "ports_tcp": [port.number for port in ports if port.protocol == "tcp"],
-        "ports_udp": [port.number for port in ports if port.protocol == "udp"],
-    }
+def _unknown_tenant(run: Run) -> Tenant:
+    claim = run.process.claim
+    return Tenant(Shape(claim.resources if claim else Resources()), "", run.since)

@@ -1,43 +1,31 @@
-"""The instances, and the containers on them."""
+"""The instances, and the containers on them. Every event for an instance enters by `handle`."""
 
 import asyncio
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from itertools import count
 from random import Random
 from sys import maxsize
 
-from dispatch.cloud.orders import Tagging
+from dispatch.cloud.orders import Tagging, describe
 from dispatch.config.settings import Settings
 from dispatch.model.clock import Clock
-from dispatch.model.cloud import Cloud, Power, Tag, Vm
-from dispatch.model.container import Attempt
-from dispatch.model.host import (
-    Connect,
-    HostRefused,
-    HostUnreachable,
-    Launch,
-    Phase,
-    Process,
-)
+from dispatch.model.cloud import Cloud, CloudError, Power, Tag, Vm
+from dispatch.model.host import Connect, Daemon, Launch
 from dispatch.model.inbox import Inbox
-from dispatch.model.resources import Claim, InstanceType
-from dispatch.placement.ledger import Ledger, capacity
-from dispatch.placement.snapshot import InstanceView
-from dispatch.pool.census import Census
-from dispatch.pool.context import Context
-from dispatch.pool.departure import note_departure
-from dispatch.pool.instance import Instance
-from dispatch.pool.keeper import Keeper
-from dispatch.pool.lifecycle import Exit, IdleBehavior, WorkerState
+from dispatch.model.resources import InstanceType
+from dispatch.placement.capacity import full_capacity, new_capacities
+from dispatch.placement.fleet import Fleet
+from dispatch.pool import events as ev
+from dispatch.pool import lifecycle
+from dispatch.pool.due import Environment
+from dispatch.pool.instance import Conditions, IdleBehavior, Instance, Run, State
+from dispatch.pool.offerings import Offerings
 from dispatch.pool.rollout import Rollout
-from dispatch.pool.run import Delivery, Run
+from dispatch.pool.shell import Services, Shell
 from dispatch.pool.stats import Stats
-from dispatch.pool.supply import Supply
-
-FAILED_STARTS_TO_DRAIN = 3
+from dispatch.pool.sync import CloudSync
 
 
 class Pool:
@@ -49,245 +37,261 @@ class Pool:
         *,
         set_id: str,
         public_key: str,
+        late_command_window: float,
         clock: Clock,
         rng: Random,
     ) -> None:
         cloud_vms = settings.containers.cloud_vms
         self.instances: dict[int, Instance] = {}
         self.runs: dict[str, list[Run]] = {}  # by UUID; more than one only after a fault
-        self.stats = Stats()
-        self.supply = Supply(cloud, settings.instance_types, self.stats, clock)
-        self.rollout = Rollout(settings.daemons, self.instances)
-        self.context = Context(
-            cloud_vms,
-            settings.dispatch.stop_timeout,
-            clock,
-            cloud,
-            connect,
-            Tagging(settings, set_id),
-            self.supply,
-            self.rollout,
-            self.stats,
-            asyncio.Semaphore(cloud_vms.max_concurrent_instance_create_ops or maxsize),
-            self.instances,
-            self._remove,
-        )
         self.surveyed_at: float | None = None  # since when we know every process on every VM
+        self.stats = Stats()
+        self.offerings = Offerings(settings.instance_types, cloud.quota_group)
+        self.rollout = Rollout(settings.daemons)
+        self.capacities = new_capacities(settings, settings.daemons)  # of new instances, by type
+        self.sync = CloudSync(cloud, cloud_vms.sync_interval, self.offerings, self.stats, clock)
         self.on_departure: Callable[[Instance], None] = lambda instance: None
+        self._work_unaccounted_for = True
         self._settings = settings
         self._public_key = public_key
         self._clock = clock
         self._rng = rng
+        self._tagging = Tagging(settings, set_id)
+        self._environment = Environment(
+            cloud_vms,
+            settings.dispatch.stop_timeout,
+            late_command_window,
+            self.rollout,
+            self.offerings,
+            self.stats,
+        )
+        self._services = Services(
+            clock,
+            cloud,
+            self.sync,
+            connect,
+            self._tagging,
+            self.offerings,
+            asyncio.Semaphore(cloud_vms.max_concurrent_instance_create_ops or maxsize),
+            asyncio.TaskGroup(),
+            self.handle,
+            self._record_create,
+        )
         self._keys = count()
-        self._keepers: dict[int, Keeper] = {}
-        self._census = Census(self.context, self._keepers, self._adopt, self._listed)
-        self._tasks = asyncio.TaskGroup()
-        self._keeping: dict[int, asyncio.Task[None]] = {}
-        self._unaccounted: set[int] = set()
-        self._views: dict[int, InstanceView] = {}
-        self._stale_views: dict[int, Instance] = {}
+        self._shells: dict[Instance, Shell] = {}
         self._subscribers: list[Inbox] = []
+        # These are derived from the instances, and are kept so that no event need scan them all.
+        self._fleet = Fleet()
+        self._unindexed: dict[Instance, None] = {}  # those with events since the fleet was read
+        self._unaccounted: set[Instance] = set()
+        self._expected_to_answer: set[Instance] = set()
+        self._silent: set[Instance] = set()
+        self._index_due = Inbox()
 
     async def run(self) -> None:
         """Cancelling this leaves the VMs and their containers running."""
         try:
-            async with self._tasks:
-                self._tasks.create_task(self._census.run(), name="list instances")
-                self._tasks.create_task(self._census.housekeep(), name="sweep")
-                self._tasks.create_task(self.rollout.run(), name="roll out daemons")
+            async with self._services.tasks as tasks:
+                tasks.create_task(self.sync.keep_listing(self._take_listing), name="list instances")
+                tasks.create_task(self.sync.keep_sweeping(), name="sweep")
+                while await self._index_due.wait():
+                    self._index()
         finally:
-            for instance in self.instances.values():
-                if instance.host:
-                    instance.host.close()
+            for shell in self._shells.values():
+                shell.close()
 
     def subscribe(self, inbox: Inbox) -> None:
         """It is given the UUID of each run that changes, and woken for all other changes."""
         self._subscribers.append(inbox)
 
-    def listed_are_probed(self, since: float) -> bool:
-        """Unlike `surveyed_at`, this trusts any listing asked for since then, though it may lag."""
-        return self.context.listed_at >= since and not self._unaccounted
+    # What the pool holds
 
-    def views(self) -> list[InstanceView]:
-        now = self._clock.now()
-        for key, instance in self._stale_views.items():
-            self._views[key] = instance.view(now)
-        self._stale_views.clear()
-        return list(self._views.values())
+    @property
+    def fleet(self) -> Fleet:
+        self._index()
+        return self._fleet
 
     def find(self, instance_id: str) -> Instance | None:
         return next((it for it in self.instances.values() if it.vm and it.id == instance_id), None)
 
-    def booting_by_type(self) -> Counter[str]:
-        instances = self.instances.values()
-        return Counter(it.type.name for it in instances if it.state is WorkerState.BOOTING)
+    def listed_are_probed(self, since: float) -> bool:
+        """Unlike `surveyed_at`, this trusts any listing asked for since then, though it may lag."""
+        return self.sync.listed_at >= since and not self._unaccounted
+
+    def untried(self) -> Counter[str]:
+        """By type, the instances that we ordered and that are still to start a container."""
+        return Counter(
+            it.type.name
+            for it in self.instances.values()
+            if it.order and not (it.has_worked or it.shutdown)
+            if it.idle_behavior is IdleBehavior.RUN or it.ready_at is None
+        )
 
     def spent(self) -> float:
         """Dollars since this process started."""
         now = self._clock.now()
         return self.stats.spent_on_departed + sum(it.spent(now) for it in self.instances.values())
 
-    def buy(self, kind: InstanceType) -> None:
-        tagging = self.context.tagging
-        instance = self._new_instance(kind, WorkerState.BOOTING)
-        instance.order = tagging.order(kind, self._public_key, self._rng)
-        instance.secret = tagging.read(instance.order, Tag.SECRET)
-        self._keep(instance)
+    # Events
 
-    def retire(self, instance: Instance, reason: str) -> None:
-        if instance.order and not instance.order_sent:
-            self._remove(instance, reason)
-        else:
-            instance.begin_shutdown(Exit.UNNEEDED, reason, self._clock.now())
+    def handle(self, instance: Instance, event: ev.Event) -> None:
+        commands = lifecycle.handle(instance, event, self._conditions(), self._environment)
+        for command in commands:
+            if isinstance(command, ev.Announce):
+                self._announce(command.run)
+            elif instance.state is not State.GONE:
+                self._shells[instance].execute(command)
+        self._count(instance)
+        if self.rollout.observe(instance):
+            self._daemons_changed()
+        if instance.state is State.GONE and instance in self._shells:
+            del self.instances[instance.key]
+            self._shells.pop(instance).close()
+            if instance.vm:
+                self.on_departure(instance)
 
-    def kill(self, instance: Instance, reason: str) -> None:
-        instance.begin_shutdown(Exit.KILLED, reason, self._clock.now())
-
-    def claim(self, uuid: str, instance: Instance, claim: Claim) -> Run:
-        run = Run(instance, Process(Attempt(uuid, 0), Phase.STARTING, claim), self._clock.now())
-        instance.add_run(run)
-        instance.settle()
-        return run
-
-    def size(self, run: Run, claim: Claim) -> None:
-        """Gives its claim to a process that was found on a VM that does not know it."""
-        run.process = replace(run.process, claim=claim)
-        run.instance.claim(run, claim)
+    def buy(self, instance_type: InstanceType, reason: str) -> None:
+        order = self._tagging.order(instance_type, self._public_key, self._rng)
+        secret = self._tagging.read(order, Tag.SECRET)
+        self.handle(self._add(instance_type, State.REQUESTED, secret), ev.Requested(order, reason))
 
     async def start(self, run: Run, launch: Launch) -> None:
-        """Whatever the answer, it is the probes that tell what came of it."""
-        instance = run.instance
-        assert instance.host
-        run.process, run.launch = replace(run.process, attempt=launch.attempt), launch
-        run.deliver(Delivery.SENDING, self._clock.now())
-        instance.last_container, instance.last_busy = run.uuid, self._clock.now()
-        instance.log.info("starting container", ContainerUUID=run.uuid)
-        delivery, refusal = Delivery.SETTLED, ""
-        try:
-            with run.commanding(self._clock.now() + self.context.settings.timeout_term):
-                await instance.host.start(launch)
-        except HostUnreachable as error:
-            instance.log.warning("start unanswered", ContainerUUID=run.uuid, error=str(error))
-            delivery, run.start_was_cut = Delivery.UNANSWERED, True
-        except HostRefused as error:
-            instance.log.warning("start failed", ContainerUUID=run.uuid, error=str(error))
-            refusal = str(error)
-        if run.delivery is Delivery.SENDING:  # else a probe has already shown it
-            run.refusal = refusal
-            run.deliver(delivery, self._clock.now())
-        instance.touch()
+        """Returns once the host has answered, or has failed to."""
+        if shell := self._shells.get(run.instance):
+            self.handle(run.instance, ev.StartSent(run, launch))
+            await shell.send(ev.StartRun(run, launch))
 
-    def stop(self, run: Run, reason: str) -> None:
-        if run.alive and not run.stop_reason:
-            run.instance.log.info("stopping container", ContainerUUID=run.uuid, Reason=reason)
-            run.stop_reason = reason
-            run.instance.touch()
+    def configure(self, daemons: Sequence[Daemon]) -> None:
+        self.rollout.configure(daemons)
+        self._daemons_changed()
 
-    def dismiss(self, run: Run) -> None:
-        """Forgets a run that was never sent, or has exited and been dealt with."""
-        runs = self.runs[run.uuid]
-        runs.remove(run)
-        if not runs:
-            del self.runs[run.uuid]
-        run.instance.remove_run(run)
-        self.run_changed(run)
+    def expect_work(self, unaccounted_for: bool) -> None:
+        """Says whether the controller has containers as ours that no probe has shown yet."""
+        self._work_unaccounted_for = unaccounted_for
 
-    def judge(self, run: Run, started: bool) -> None:
-        """An instance that fails every start is always empty, and would draw the whole queue."""
-        instance = run.instance
-        if started:
-            instance.has_worked = True
-            instance.failed_starts.clear()
-            return
-        instance.failed_starts.append(run.uuid)
-        failures = instance.failed_starts
-        # One container that fails again and again says nothing against a VM that has run others.
-        if len(set(failures) if instance.has_worked else failures) >= FAILED_STARTS_TO_DRAIN:
-            ending = run.process.ending
-            reason = f"containers fail to start on it ({ending.detail if ending else ''})"
-            if not instance.has_worked:
-                self.supply.failed(instance.type, reason)
-            instance.drain(reason)
+    def _daemons_changed(self) -> None:
+        self.capacities = new_capacities(self._settings, self.rollout.in_force())
+        for instance in list(self.instances.values()):
+            self.handle(instance, ev.Tick())
 
-    def instance_changed(self, instance: Instance) -> None:
-        if instance.key in self.instances:
-            self._stale_views[instance.key] = instance
-        if instance.key in self._unaccounted and instance.accounted_for:
-            self._unaccounted.discard(instance.key)
-            self._note_survey()
+    def _conditions(self) -> Conditions:
+        most_are_silent = len(self._silent) > max(1, len(self._expected_to_answer) / 2)
+        return Conditions(
+            self._clock.now(),
+            work_unaccounted_for=self._work_unaccounted_for,
+            network_suspect=most_are_silent or bool(self.sync.error),
+            min_probe_interval=len(self.instances)
+            / self._environment.settings.max_probes_per_second,
+            listing_lag=self._services.cloud.listing_lag,
+        )
+
+    def _add(self, instance_type: InstanceType, state: State, secret: str) -> Instance:
+        now, empty = self._clock.now(), full_capacity(instance_type, self._settings)
+        instance = Instance(next(self._keys), instance_type, state, empty, secret, now, now)
+        self.instances[instance.key] = instance
+        self._shells[instance] = Shell(instance, self._services)
+        return instance
+
+    def _record_create(self, instance: Instance, error: CloudError | None) -> None:
+        fleet = self.fleet
+        owned = fleet.types - Counter(view.type for view in fleet.idle.values() if view.unsent)
+        if error:
+            owned[instance.type] -= 1
+            self.offerings.refused(instance.type, error, owned, self._clock.now())
+            self._wake()
+        else:
+            self.offerings.created(owned)
+
+    # Listings
+
+    def _take_listing(self, listing: Sequence[Vm] | None) -> bool:
+        if listing is not None:
+            self._match({vm.id: vm for vm in listing if self._tagging.is_ours(vm)})
+        self._note_survey()
         self._wake()
+        return any(instance.awaits_listing for instance in self.instances.values())
 
-    def run_added(self, run: Run) -> None:
-        self.runs.setdefault(run.uuid, []).append(run)
-        self.run_changed(run)
+    def _match(self, listed: dict[str, Vm]) -> None:
+        instances, found = list(self.instances.values()), count()
+        by_id = {it.id: it for it in instances if it.vm}
+        unanswered = {it.secret: it for it in instances if it.state is State.CREATING}
+        for vm in listed.values():
+            secret = self._tagging.read(vm, Tag.SECRET)
+            if instance := by_id.pop(vm.id, None) or unanswered.pop(secret, None):
+                if vm != instance.vm or instance.absent_since is not None:  # most are no news
+                    self.handle(instance, ev.Listed(vm))
+            elif vm.power is not Power.TERMINATED:
+                # First probes are spread out, so that a restart does not connect to all at once.
+                self._adopt(vm, next(found) / self._environment.settings.max_probes_per_second)
+        for instance in by_id.values():
+            self.handle(instance, ev.Unlisted(self.sync.listed_at))
 
-    def run_changed(self, run: Run) -> None:
+    def _adopt(self, vm: Vm, first_probe_after: float) -> None:
+        tagging, behavior = self._tagging, IdleBehavior.RUN
+        with suppress(ValueError):
+            behavior = IdleBehavior(tagging.read(vm, Tag.IDLE_BEHAVIOR))
+        bought = tagging.type_of(vm)
+        outdated = _why_outdated(bought, self._settings.instance_types.get(bought.name))
+        untagged = bought.vcpus and not tagging.read(vm, Tag.BOUGHT_AS)
+        missing = {Tag.BOUGHT_AS: describe(bought)} if untagged else {}
+        age = max((self._clock.wall() - vm.created_at).total_seconds(), 0) if vm.created_at else 0
+        instance = self._add(bought, State.FOUND, tagging.read(vm, Tag.SECRET))
+        self._unaccounted.add(instance)
+        self.handle(instance, ev.Found(vm, behavior, age, first_probe_after, outdated, missing))
+
+    # What is derived
+
+    def _announce(self, run: Run) -> None:
+        runs = [it for it in self.runs.pop(run.uuid, ()) if it is not run or it in it.instance.runs]
+        if run not in runs and run in run.instance.runs:
+            runs.append(run)
+        if runs:
+            self.runs[run.uuid] = runs
         for inbox in self._subscribers:
             inbox.add(run.uuid)
+
+    def _count(self, instance: Instance) -> None:
+        expected = instance.state in (State.FOUND, State.READY)
+        silent = expected and instance.failing_since is not None
+        for members, is_member in ((self._expected_to_answer, expected), (self._silent, silent)):
+            (members.add if is_member else members.discard)(instance)
+        is_known = instance.accounted_for or instance.state is State.GONE
+        if is_known and instance in self._unaccounted:
+            self._unaccounted.remove(instance)
+            self._note_survey()
+            self._wake()
+        self._unindexed[instance] = None
+        self._index_due.wake()
+
+    def _index(self) -> None:
+        """Brings the fleet up to date, and wakes the scheduler only if that changes it."""
+        while update := self.rollout.next_update():
+            self.handle(update[0], ev.UpdateGranted(update[1]))
+        if not self._unindexed:
+            return
+        instances, self._unindexed = self._unindexed, {}
+        conditions, settings = self._conditions(), self._environment.settings
+        for instance in instances:
+            if instance.state is State.GONE:
+                self._fleet.remove(instance.key)
+                self._wake()
+            elif self._fleet.put(instance.view(conditions, settings)):
+                self._wake()
+
+    def _note_survey(self) -> None:
+        if self._unaccounted or not self.sync.is_complete:
+            self.surveyed_at = None
+        elif self.surveyed_at is None:
+            self.surveyed_at = self._clock.now()
 
     def _wake(self) -> None:
         for inbox in self._subscribers:
             inbox.wake()
 
-    def _listed(self) -> None:
-        self._note_survey()
-        self._wake()
 
-    def _note_survey(self) -> None:
-        if self._unaccounted or not self._census.is_complete:
-            self.surveyed_at = None
-        elif self.surveyed_at is None:
-            self.surveyed_at = self._clock.now()
-
-    def _new_instance(self, kind: InstanceType, state: WorkerState) -> Instance:
-        now = self._clock.now()
-        ledger = Ledger(capacity(kind, self._settings.reserved_ports))
-        instance = Instance(next(self._keys), kind, state, ledger, self, since=now, last_busy=now)
-        self.instances[instance.key] = instance
-        self._keepers[instance.key] = Keeper(instance, self.context)
-        return instance
-
-    def _keep(self, instance: Instance, delay: float = 0.0) -> None:
-        self.rollout.assign(instance)
-        keeping = self._keepers[instance.key].run(delay)
-        self._keeping[instance.key] = self._tasks.create_task(keeping, name="keep instance")
-        instance.touch()
-
-    def _adopt(self, vm: Vm, delay: float) -> None:
-        tagging = self.context.tagging
-        name = tagging.read(vm, Tag.TYPE)
-        kind = self._settings.instance_types.get(name)
-        unlisted = InstanceType(name or "unknown", vm.provider_type, vcpus=0, ram=0, price=0.0)
-        instance = self._new_instance(kind or unlisted, WorkerState.UNKNOWN)
-        instance.secret = tagging.read(vm, Tag.SECRET)
-        with suppress(ValueError):
-            behavior = IdleBehavior(tagging.read(vm, Tag.IDLE_BEHAVIOR))
-            instance.idle_behavior = instance.tagged_behavior = behavior
-            instance.drain_reason = "its tag says so" if behavior is IdleBehavior.DRAIN else ""
-        if vm.created_at:
-            instance.age_when_found = max((self._clock.wall() - vm.created_at).total_seconds(), 0)
-        self._unaccounted.add(instance.key)
-        self._keepers[instance.key].attach(vm)
-        instance.log.info("found instance")
-        if kind is None:
-            instance.drain("its type is not configured")
-        if vm.power is Power.OFF:
-            instance.begin_shutdown(Exit.POWERED_OFF, "it is powered off", self._clock.now())
-        self._keep(instance, delay)
-
-    def _remove(self, instance: Instance, reason: str) -> None:
-        key = instance.key
-        del self.instances[key], self._keepers[key]
-        self._keeping.pop(key).cancel()
-        self._views.pop(key, None)
-        self._stale_views.pop(key, None)
-        self._unaccounted.discard(key)
-        if instance.host:
-            instance.host.close()
-        instance.lose_runs(f"instance {instance.id} was lost: {reason}", self._clock.now())
-        if instance.vm:
-            instance.log.info("instance is gone", Reason=reason)
-            note_departure(instance, self.stats, self.supply, self._clock.now())
-            self.on_departure(instance)
-        self.rollout.forget(instance)
-        self._listed()
+def _why_outdated(bought: InstanceType, configured: InstanceType | None) -> str:
+    """Containers are matched to types by name, so the name must still mean this kind of VM."""
+    if configured is None:
+        return "its type is not configured"
+    before, now = ((it.provider_type, it.preemptible, it.gpus) for it in (bought, configured))
+    return "" if before == now else "its type has been redefined"

@@ -1,25 +1,22 @@
 """Which version of each daemon an instance should run. Changes go out a host at a time."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-import structlog
-
 from dispatch.model.host import Daemon
-from dispatch.model.inbox import Inbox
 from dispatch.model.resources import Claim, InstanceType
-from dispatch.pool.instance import Instance
-
-log = structlog.get_logger()
+from dispatch.pool.instance import Instance, State
 
 
 class Rollout:
-    def __init__(self, daemons: Sequence[Daemon], instances: Mapping[int, Instance]) -> None:
+    """It changes no instance. The state machine asks it what each should have."""
+
+    def __init__(self, daemons: Sequence[Daemon]) -> None:
         self.daemons = {daemon.name: daemon for daemon in daemons}
         self.halted: dict[str, str] = {}  # a daemon's name: why its version is not rolled out
-        self._instances = instances
         self._proven: dict[str, Daemon] = {}  # the latest definition seen ready
-        self._due = Inbox()
+        self._outdated: dict[Instance, list[str]] = {}
+        self._updating: set[Instance] = set()
 
     def configure(self, daemons: Sequence[Daemon]) -> None:
         before, self.daemons = self.daemons, {daemon.name: daemon for daemon in daemons}
@@ -29,10 +26,10 @@ class Rollout:
             if name in self.daemons and self.daemons[name].version == before[name].version
         }
         self._proven = {name: old for name, old in self._proven.items() if name in self.daemons}
-        self._assign_all()
 
-    def observe(self, instance: Instance) -> None:
-        """Takes note of a probe."""
+    def observe(self, instance: Instance) -> bool:
+        """Learns from an instance that has changed. Returns whether that halts an update."""
+        halted_before = len(self.halted)
         for name, status in instance.daemons.items():
             daemon = self.daemons.get(name)
             if daemon is None or name in self.halted:
@@ -40,43 +37,46 @@ class Rollout:
             if status.rejected_version == daemon.version:
                 self.halted[name] = status.detail or "it did not become ready"
                 instance.log.error("daemon update halted", Daemon=name, Reason=self.halted[name])
-                self._assign_all()
             elif status.version == daemon.version and status.ready:
                 self._proven[name] = daemon
-        self.assign(instance)
+        self._outdated.pop(instance, None)
+        self._updating.discard(instance)
+        if instance.state is not State.GONE and (names := self._outdated_on(instance)):
+            self._outdated[instance] = names
+        if instance.state is State.READY and self._update_is_under_way(instance):
+            self._updating.add(instance)
+        return len(self.halted) > halted_before
 
-    def wanted_on(self, kind: InstanceType) -> dict[str, Daemon]:
-        return {
-            name: self._proven.get(name, daemon) if name in self.halted else daemon
+    def next_update(self) -> tuple[Instance, str] | None:
+        """Whose turn it is to have which daemon replaced."""
+        candidates = (
+            (instance, name)
+            for instance, names in self._outdated.items()
+            for name in names
+            if instance.failing_since is None and not instance.updating
+            if instance.has_room_for(name)
+        )
+        return None if self._updating else next(candidates, None)
+
+    def in_force(self) -> list[Daemon]:
+        """Where an update is halted, this has the version from before it."""
+        return [
+            replace(self._proven[name], instance_types=daemon.instance_types)
+            if name in self.halted and name in self._proven
+            else daemon
             for name, daemon in self.daemons.items()
-            if daemon.runs_on(kind)
-        }
+        ]
 
-    def assign(self, instance: Instance) -> None:
-        """Says what it should run, and sets room aside for that beside what it runs now."""
-        wanted = {} if instance.shutdown else self.wanted_on(instance.type)
-        if _versions(wanted) != _versions(instance.wanted_daemons):
-            instance.wanted_daemons = wanted
-            instance.touch()
-        holders = [holder for holder in instance.ledger.claims if isinstance(holder, str)]
-        for name in dict.fromkeys([*holders, *wanted, *instance.daemons]):
-            claims = [instance.daemons[name].claim] if name in instance.daemons else []
-            if name in wanted and not (claims and self._is_rejected(wanted[name])):
-                claims.append(wanted[name].claim)
-            if claims:
-                instance.claim(name, _envelope(claims))
-            else:
-                instance.release(name)
-        if instance.updating and not self._is_updating(instance, instance.updating):
-            instance.updating = ""
-            instance.touch()
-            self._due.wake()
-        if self._outdated(instance):
-            self._due.wake()
+    def wanted_on(self, instance_type: InstanceType) -> dict[str, Daemon]:
+        return {it.name: it for it in self.in_force() if it.runs_on(instance_type)}
 
-    def forget(self, instance: Instance) -> None:
-        if instance.updating:
-            self._due.wake()
+    def claims_on(self, instance: Instance) -> dict[str, Claim]:
+        """Room for the daemons that it runs, and for the versions that are to replace them."""
+        claims = {name: [status.claim] for name, status in instance.daemons.items()}
+        for name, daemon in instance.wanted_daemons.items():
+            if not (name in claims and self._is_rejected(daemon)):
+                claims.setdefault(name, []).append(daemon.claim)
+        return {name: _envelope(versions) for name, versions in claims.items()}
 
     def should_install(self, instance: Instance, daemon: Daemon) -> bool:
         status = instance.daemons.get(daemon.name)
@@ -84,50 +84,33 @@ class Rollout:
             status.stopping or daemon.version in (status.version, status.rejected_version)
         ):
             return False
-        if not (instance.room_is_known and instance.ledger.has_room_for(daemon.name)):
-            return False  # the ledger already keeps the next room that is freed for it
+        if not instance.has_room_for(daemon.name):
+            return False  # its claim already keeps for it the next room that is freed
         if status is None or instance.updating == daemon.name:
             return True
         # One that is down has nothing to lose, so it need not wait for its turn.
         return not status.ready and not self._is_rejected(daemon)
 
-    async def run(self) -> None:
-        while True:
-            await self._due.wait()
-            if not any(map(self._holds_turn, self._instances.values())):
-                self._give_turn()
+    def is_updating(self, instance: Instance) -> bool:
+        """Whether the update whose turn it was given is still unfinished."""
+        name = instance.updating
+        if name not in instance.wanted_daemons or name in self.halted:
+            return False
+        status, version = instance.daemons.get(name), instance.wanted_daemons[name].version
+        return not (status and status.version == version and status.ready)
 
     def _is_rejected(self, daemon: Daemon) -> bool:
         return daemon.name in self.halted and daemon.version == self.daemons[daemon.name].version
 
-    def _give_turn(self) -> None:
-        for instance in self._instances.values():
-            if instance.failing_since is None and instance.room_is_known:
-                for name in self._outdated(instance):
-                    if instance.ledger.has_room_for(name):
-                        instance.log.info("updating daemon", Daemon=name)
-                        instance.updating = name
-                        instance.touch()
-                        return
-
-    def _holds_turn(self, instance: Instance) -> bool:
-        """Also if an update is under way there that an earlier dispatcher began."""
-        if instance.shutdown or instance.ready_at is None:
-            return False
+    def _update_is_under_way(self, instance: Instance) -> bool:
+        """Also one that an earlier dispatcher began."""
         return bool(instance.updating) or any(
             not status.ready and status.version == daemon.version and name not in self._proven
             for name, daemon in self.daemons.items()
             if (status := instance.daemons.get(name))
         )
 
-    def _is_updating(self, instance: Instance, name: str) -> bool:
-        if name not in instance.wanted_daemons or name in self.halted:
-            return False
-        status = instance.daemons.get(name)
-        version = instance.wanted_daemons[name].version
-        return not (status and status.version == version and status.ready)
-
-    def _outdated(self, instance: Instance) -> list[str]:
+    def _outdated_on(self, instance: Instance) -> list[str]:
         return [
             name
             for name, daemon in instance.wanted_daemons.items()
@@ -135,14 +118,6 @@ class Rollout:
             and name not in self.halted
             and instance.daemons[name].version != daemon.version
         ]
-
-    def _assign_all(self) -> None:
-        for instance in self._instances.values():
-            self.assign(instance)
-
-
-def _versions(daemons: Mapping[str, Daemon]) -> dict[str, str]:
-    return {name: daemon.version for name, daemon in daemons.items()}
 
 
 def _envelope(claims: Iterable[Claim]) -> Claim:

@@ -5,7 +5,9 @@ from dataclasses import dataclass, field
 from itertools import islice
 from statistics import median
 
-LATEST = 9
+from dispatch.pool.instance import Instance, ShutdownCause
+
+LATEST = 9  # how many recent durations `lately` takes the median of
 
 
 @dataclass(slots=True)
@@ -41,3 +43,15 @@ class Stats:
         if not self.time_to_ready.count:
             return None
         return self.time_to_ssh.lately() + self.time_to_ready.lately()
+
+    def count_departure(self, instance: Instance, taken_away: bool, now: float) -> None:
+        shutdown = instance.shutdown
+        last_state = shutdown.interrupted if shutdown and taken_away else instance.worker_state
+        self.disappeared[last_state.value] += 1
+        self.spent_on_departed += instance.spent(now)
+        if shutdown:
+            self.time_to_disappear.add(now - shutdown.since)
+        if instance.ready_at is None:
+            failed = shutdown and shutdown.cause is ShutdownCause.BOOT_FAILED
+            ours = "failure" if failed else "aborted"
+            self.boot_outcomes["disappeared" if taken_away else ours] += 1

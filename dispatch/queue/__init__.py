@@ -1,1 +1,1 @@
-"""The mirror of the controller's queue, and its HTTP client."""
+"""The mirror of the controller's queue."""

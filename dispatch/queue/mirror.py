@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Awaitable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from datetime import datetime
 from itertools import count
 from math import inf
 
@@ -14,11 +15,32 @@ from dispatch.model.clock import Clock
 from dispatch.model.container import Container, State, Status
 from dispatch.model.controller import Controller, ControllerError, ControllerRefused
 from dispatch.model.inbox import Inbox
+from dispatch.placement.capacity import Shape
 from dispatch.placement.chooser import Chooser
-from dispatch.queue.entry import Entry
 from dispatch.queue.refusals import Refusals
 
 log = structlog.get_logger()
+
+
+@dataclass(slots=True, eq=False)
+class Entry:
+    """What the mirror knows of one container."""
+
+    status: Status
+    container: Container
+    shape: Shape
+    serial: int  # the order in which entries were first seen
+    first_seen: float
+    first_seen_at: datetime
+    as_of: float  # when the latest read that told of it began
+
+    @property
+    def queued_at(self) -> datetime:
+        return self.container.created_at or self.first_seen_at
+
+    @property
+    def type_name(self) -> str:
+        return self.shape.types.fitting[0].name if self.shape.types.fitting else ""
 
 
 @dataclass(slots=True, eq=False)
@@ -130,7 +152,7 @@ class Mirror:
             if entry.status.uuid in self.entries:
                 self.counts[entry.status.state, entry.type_name] -= 1
                 entry.shape = chooser.choose(entry.container.request)
-                self._file(entry)
+                self._index(entry)
                 self._refuse_if_unfit(entry)
             if number % 1000 == 0:
                 await asyncio.sleep(0)
@@ -162,23 +184,23 @@ class Mirror:
         now, date = self._clock.now(), self._clock.wall()
         entry = Entry(status, container, shape, next(self._serials), now, date, as_of)
         self.entries[status.uuid] = entry
-        self._file(entry)
+        self._index(entry)
         log.info(
             "adding container to queue",
             ContainerUUID=status.uuid,
             State=status.state.value,
             Priority=status.priority,
-            InstanceTypes=", ".join(kind.name for kind in shape.eligible),
+            InstanceTypes=", ".join(it.name for it in shape.types.eligible),
         )
 
     def _update(self, entry: Entry, status: Status) -> None:
         if status != entry.status:
             self.counts[entry.status.state, entry.type_name] -= 1
             entry.status = status
-            self._file(entry)
+            self._index(entry)
             self._refuse_if_unfit(entry)
 
-    def _file(self, entry: Entry) -> None:
+    def _index(self, entry: Entry) -> None:
         status = entry.status
         self.counts[status.state, entry.type_name] += 1
         if status.state is State.QUEUED:

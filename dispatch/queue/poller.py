@@ -11,8 +11,7 @@ import structlog
 
 from dispatch.model.clock import Clock
 from dispatch.model.container import State, Status
-from dispatch.model.controller import BuiltinController, ControllerError, ControllerUnavailable
-from dispatch.model.turns import in_turns
+from dispatch.model.controller import ControllerError, ControllerUnavailable
 from dispatch.queue.mirror import Mirror, Reading
 
 log = structlog.get_logger()
@@ -21,8 +20,6 @@ BATCH = 20
 HEAD = 1000  # an update stops after the page that brings it to this many, supervisors aside
 RECHECKED = 200  # how many of the entries behind the head an update looks at, in turn
 SLOW_UPDATE = 60.0
-FEED_RETRY = 1.0
-ABSORBED_AT_ONCE = 200
 
 
 class Poller:
@@ -44,13 +41,11 @@ class Poller:
         age = self._clock.now() - min(self._finished.values())
         return "the controller is slow to answer" if age > self._interval + SLOW_UPDATE else ""
 
-    async def run(self, feed: BuiltinController | None = None) -> None:
+    async def run(self) -> None:
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._repeat("held", self.update_held), name="poll held")
             tasks.create_task(self._repeat("waiting", self.update_waiting), name="poll waiting")
             tasks.create_task(self._mirror.refusals.run(), name="refusals")
-            if feed:
-                tasks.create_task(self._follow(feed), name="follow changes")
 
     async def update_held(self) -> None:
         mirror = self._mirror
@@ -157,20 +152,6 @@ class Poller:
                 self._finished[name] = self._clock.now()
             self._mirror.wake_subscribers()
             await asyncio.sleep(self._interval)
-
-    async def _follow(self, feed: BuiltinController) -> None:
-        """The built-in controller tells of each change as it happens, however long the queue."""
-        cursor = ""
-        while True:
-            try:
-                with self._mirror.reading() as reading:
-                    records, cursor = await feed.changes(cursor)
-                    async for piece in in_turns(records, ABSORBED_AT_ONCE):
-                        for status, container in piece:
-                            self._mirror.absorb(reading, status, container)
-            except ControllerError as error:
-                log.debug("cannot follow the queue", error=str(error))  # the polls warn of it
-                await asyncio.sleep(FEED_RETRY)
 
 
 def _check_answer(asked: Sequence[str], answer: Iterable[str]) -> set[str]:

@@ -1,43 +1,44 @@
-"""Carries out the steps that need the controller or a VM."""
+"""Carries out the steps that need the controller or a VM, one at a time for each container."""
 
-from dataclasses import replace
+import asyncio
+from collections.abc import Awaitable, Callable
+from functools import partial
 from math import inf
 
 import structlog
 
-from dispatch.config.settings import Settings
 from dispatch.model.backoff import Backoff
-from dispatch.model.clock import Clock
-from dispatch.model.container import Attempt, Cause, Ending, Job, State
-from dispatch.model.controller import BuiltinController, ControllerError, Progress
-from dispatch.model.host import HostRefused, Launch
+from dispatch.model.container import Cause, State
+from dispatch.model.controller import ControllerError
+from dispatch.model.host import HostError
+from dispatch.model.inbox import Inbox
+from dispatch.pool import events as ev
+from dispatch.pool.instance import Delivery, Run
 from dispatch.pool.pool import Pool
-from dispatch.pool.run import Run
-from dispatch.queue.entry import Entry
-from dispatch.queue.mirror import Mirror
-from dispatch.scheduler.accounts import charge_of, price_of
+from dispatch.pool.stats import Durations
+from dispatch.queue.mirror import Entry
+from dispatch.scheduler.backend import Backend
+from dispatch.scheduler.backoffs import Backoffs
+from dispatch.scheduler.reconcile import Action, Step
 
 log = structlog.get_logger()
 
-OUTPUT_LOST = "the end of its output could not be read from its instance"
-
 
 class Executor:
-    def __init__(
-        self,
-        settings: Settings,
-        mirror: Mirror,
-        pool: Pool,
-        builtin: BuiltinController | None,
-        clock: Clock,
-    ) -> None:
-        self.settings = settings
+    """Puts a container into `changes` whenever it is worth deciding about again."""
+
+    def __init__(self, backend: Backend, pool: Pool, changes: Inbox) -> None:
+        self.tasks = asyncio.TaskGroup()
+        self.busy: set[str] = set()  # the containers that have a step under way
+        self.backoffs = Backoffs(changes, backend.clock)
         self.locks = Backoff(0.25, 60)
-        self._locks_under_way = 0
-        self._mirror = mirror
+        self.time_to_start = Durations()
+        self._backend = backend
+        self._mirror = backend.mirror
+        self._clock = backend.clock
         self._pool = pool
-        self._builtin = builtin
-        self._clock = clock
+        self._changes = changes
+        self._locks_under_way = 0
 
     @property
     def locks_distrusted_until(self) -> float:
@@ -46,68 +47,53 @@ class Executor:
             return inf
         return self.locks.until + 10 * self.locks.pause
 
-    async def launch(self, run: Run, entry: Entry) -> None:
+    def launch(self, run: Run) -> None:
         """Locks a container that has its claim, and starts it."""
+        self._spawn(run.uuid, partial(self._launch, run, self._mirror.entries[run.uuid]))
+
+    def take(self, steps: list[Step]) -> None:
+        for step in steps:
+            if step.action is Action.STOP and step.run:
+                entry = self._mirror.entries.get(step.uuid)
+                outlived = not (entry and entry.status.state.held)
+                self._pool.handle(step.run.instance, ev.StopWanted(step.run, step.reason, outlived))
+            elif step.uuid not in self.busy and self.backoffs.may_operate(step.uuid):
+                self._spawn(step.uuid, partial(self._take, step))
+
+    async def _take(self, step: Step) -> None:
+        action, uuid, run, reason = step
+        entry = self._mirror.entries.get(uuid)
+        if action is Action.UNLOCK and entry:
+            log.info("unlocking container", ContainerUUID=uuid, Reason=reason)
+            await self._backend.unlock(entry)
+        elif action is Action.GIVE_UP and entry:
+            await self._backend.give_up(entry, reason)
+        elif action is Action.REPORT and run:
+            await self._backend.report(run)
+        elif action is Action.RESEND and run and run.launch:
+            await self._pool.start(run, run.launch)
+        elif action is Action.DISMISS and run:
+            if run.on_vm and run.instance.host:
+                await run.instance.host.collect(run.attempt)
+            self._dismiss(run)
+
+    async def _launch(self, run: Run, entry: Entry) -> None:
         try:
             await self._lock(entry)
-            job = await self._builtin.job(run.uuid) if self._builtin else None
-            if job and (unknown := [n for n in job.secrets if n not in self.settings.secrets]):
-                ending = Ending(Cause.UNSATISFIABLE, detail=f"no secret is named {unknown[0]}")
-                await self._send(Progress(job.attempt, ending=ending))
-        except ControllerError:
-            self._pool.dismiss(run)
+            launch = await self._backend.prepare(entry, run)
+        except ControllerError as error:
+            self._dismiss(run)
+            self.backoffs.start_failed(run.uuid, f"it could not be locked: {error}")
             raise
-        wanted = (
-            entry.status.state is State.LOCKED and entry.status.priority and not run.stop_reason
-        )
         # While we waited, its VM or a daemon may have gone, or an earlier attempt come to light.
-        is_up = run.alive and not run.instance.shutdown and run.instance.daemons_ready
-        if wanted and is_up and self._pool.runs[run.uuid] == [run]:
-            await self._pool.start(run, self._launch_of(run, entry, job))
+        wanted = entry.status.state is State.LOCKED and entry.status.priority
+        possible = run.alive and run.instance.may_start and self._pool.runs[run.uuid] == [run]
+        if wanted and possible and not run.stop_reason:
+            await self._pool.start(run, launch)
+            waited = self._clock.wall() - entry.queued_at
+            self.time_to_start.add(max(waited.total_seconds(), 0.0))
         else:
-            self._pool.dismiss(run)
-
-    async def report(self, run: Run) -> None:
-        """Passes on a run's output, and then its ending if it has one."""
-        while True:
-            process, offset = run.process, run.reported_output
-            output = await self._output(run) if offset < process.output_size else b""
-            is_last = not output or offset + len(output) >= process.output_size
-            ending = _ending_of(run) if is_last and process.ending else None
-            if ending and not output and offset < process.output_size:
-                ending = replace(ending, detail=ending.detail or OUTPUT_LOST)
-            # The controller ignores a report that would leave a gap, and its ending with it.
-            at = offset if output else 0
-            progress = Progress(run.attempt, charge_of(run), process.started, at, output, ending)
-            stored = await self._send(progress)
-            # A piece that cannot be read, or that the controller will not take, is passed over.
-            run.reported_output = stored if output and stored != offset else process.output_size
-            if ending and stored >= at:
-                run.reported = True
-                run.instance.log.info(
-                    "container ended",
-                    ContainerUUID=run.uuid,
-                    Cause=ending.cause.value,
-                    ExitCode=ending.exit_code,
-                )
-            if is_last:
-                return
-
-    async def report_lost(self, entry: Entry, reason: str) -> None:
-        await self._end(entry, Ending(Cause.VM_LOST, detail=reason))
-
-    async def unlock(self, entry: Entry) -> None:
-        """A plain unlock that landed late would undo the next lock. A report names its own."""
-        if not self._builtin:
-            await self._mirror.unlock(entry.status.uuid)
-        elif entry.status.priority:
-            await self._end(entry, Ending(Cause.START_FAILED, detail="unlocked before it started"))
-        else:
-            await self._end(entry, Ending(Cause.CANCELLED, detail="cancelled on request"))
-
-    async def collect(self, run: Run) -> None:
-        if run.on_vm and run.instance.host:
-            await run.instance.host.collect(run.attempt)
+            self._dismiss(run)
 
     async def _lock(self, entry: Entry) -> None:
         self._locks_under_way += 1
@@ -123,40 +109,36 @@ class Executor:
             self._locks_under_way -= 1
         self.locks.succeed()
 
-    def _launch_of(self, run: Run, entry: Entry, job: Job | None) -> Launch:
-        assert run.process.claim
-        alone = self.settings.containers.cloud_vms.max_running_containers_per_instance == 1
-        return Launch(
-            job.attempt if job else run.attempt,
-            entry.container.request,
-            run.process.claim,
-            run.instance.price if alone else price_of(run),
-            job,
-            {name: self.settings.secrets[name] for name in job.secrets} if job else {},
-        )
+    def _dismiss(self, run: Run) -> None:
+        """Forgets a run, having learned what it says of its container and its instance."""
+        ending, entry, started = run.process.ending, self._mirror.entries.get(run.uuid), None
+        if ending and run.delivery is not Delivery.UNSENT:
+            started = self._backend.did_start(entry, run)
+            if entry and entry.status.state is State.QUEUED:
+                if ending.cause is Cause.SERVICE_UNAVAILABLE:
+                    self._wait_for_service(entry, ending.detail)
+                elif started is False:
+                    self.backoffs.start_failed(run.uuid, f"it failed to start: {ending.detail}")
+        self._pool.handle(run.instance, ev.Dismissed(run, started))
 
-    async def _output(self, run: Run) -> bytes:
-        if not (run.on_vm and run.instance.host):
-            return b""
+    def _wait_for_service(self, entry: Entry, reason: str) -> None:
+        if self.backoffs.service_failed(entry, reason):
+            for uuid, other in self._mirror.entries.items():
+                if other.container.request.image == entry.container.request.image:
+                    self._changes.add(uuid)
+
+    def _spawn(self, uuid: str, operation: Callable[[], Awaitable[None]]) -> None:
+        self.busy.add(uuid)
+        self.tasks.create_task(self._run(uuid, operation), name=f"container {uuid}")
+
+    async def _run(self, uuid: str, operation: Callable[[], Awaitable[None]]) -> None:
+        """Nothing is resent here: after a failure, a later pass decides afresh."""
         try:
-            return await run.instance.host.output(run.attempt, run.reported_output)
-        except HostRefused as error:
-            run.instance.log.warning("output is lost", ContainerUUID=run.uuid, error=str(error))
-            return b""
-
-    async def _end(self, entry: Entry, ending: Ending) -> None:
-        attempt = Attempt(entry.status.uuid, entry.status.lock_count or 0)
-        await self._send(Progress(attempt, ending=ending))
-
-    async def _send(self, progress: Progress) -> int:
-        assert self._builtin
-        status, output_size = await self._builtin.report(progress)
-        self._mirror.record(status)
-        return output_size
-
-
-def _ending_of(run: Run) -> Ending | None:
-    ending = run.process.ending
-    if ending and ending.cause is Cause.CANCELLED and run.stop_reason:
-        return replace(ending, detail=run.stop_reason)
-    return ending
+            await operation()
+        except (ControllerError, HostError) as error:
+            if self.backoffs.operation_failed(uuid, str(error)):
+                log.warning("operation failed", ContainerUUID=uuid, error=str(error))
+        else:
+            self.backoffs.operation_succeeded(uuid)
+        self.busy.discard(uuid)
+        self._changes.add(uuid)

@@ -4,28 +4,23 @@ import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 from math import inf
 
-from dispatch.config.settings import Settings
-from dispatch.model.clock import Clock
-from dispatch.model.container import State
-from dispatch.model.controller import BuiltinController
+from dispatch.model.container import Cause, State
 from dispatch.model.host import Phase
 from dispatch.model.inbox import Inbox
-from dispatch.model.resources import Claim
-from dispatch.placement.backlog import Backlog
-from dispatch.placement.chooser import Chooser
-from dispatch.placement.ledger import capacity
-from dispatch.placement.planner import Planner
-from dispatch.placement.snapshot import Buy, Limits, Plan, Retire, Snapshot, Start
+from dispatch.placement.capacity import Shape
+from dispatch.placement.fleet import Tenant
+from dispatch.placement.history import History
+from dispatch.placement.pending import Pending, PendingQueue
+from dispatch.placement.planner import plan
+from dispatch.placement.snapshot import Allowance, Buy, Plan, Retire, Snapshot, Start
+from dispatch.pool import events as ev
+from dispatch.pool.instance import Delivery, Run
 from dispatch.pool.pool import Pool
-from dispatch.pool.run import Run
-from dispatch.queue.entry import Entry
-from dispatch.queue.mirror import Mirror
+from dispatch.queue.mirror import Entry
 from dispatch.queue.poller import Poller
-from dispatch.scheduler.concurrency import Concurrency
+from dispatch.scheduler.backend import Backend, SyncState
 from dispatch.scheduler.executor import Executor
-from dispatch.scheduler.learning import note_outside_backlog, ticket_of
-from dispatch.scheduler.operations import Operations
-from dispatch.scheduler.reconcile import Do, Knowledge, Step, reconcile
+from dispatch.scheduler.reconcile import Action, Step, reconcile
 
 RECONCILED_AT_ONCE = 1000  # between which other tasks get their turn
 
@@ -35,48 +30,36 @@ Pace = Callable[[float], Awaitable[None]]
 
 
 class Scheduler:
-    def __init__(
-        self,
-        settings: Settings,
-        chooser: Chooser,
-        mirror: Mirror,
-        poller: Poller,
-        pool: Pool,
-        builtin: BuiltinController | None,
-        clock: Clock,
-    ) -> None:
-        self.backlog = Backlog()
+    def __init__(self, backend: Backend, poller: Poller, pool: Pool) -> None:
+        self.pending = PendingQueue()
+        self.parked: dict[str, str] = {}  # those that wait outside the pending queue, and why
         self.plan = Plan()
-        self.concurrency = Concurrency(settings)
-        self.parked: dict[str, str] = {}  # those that wait outside the backlog, and why
-        self._settings = settings
-        self._planner = Planner(settings, chooser)
-        self._mirror = mirror
+        self._changes = Inbox()
+        self.executor = Executor(backend, pool, self._changes)
+        self._backend = backend
+        self._mirror = backend.mirror
+        self._clock = backend.clock
         self._poller = poller
         self._pool = pool
-        self._executor = Executor(settings, mirror, pool, builtin, clock)
-        self._clock = clock
-        self._locks_stale_at = clock.now() + settings.containers.stale_lock_timeout
-        self._undecided: dict[str, None] = {}
+        self._history = History()
+        self._locks_stale_at = self._clock.now() + backend.settings.containers.stale_lock_timeout
+        self._undecided: dict[str, None] = {}  # to look at again when the sync state changes
         self._supervisors: set[str] = set()  # those that have a run
-        self._halted: set[str] = set()  # the daemons that new instances get an older version of
-        self._known = self._knowledge()
-        self._changes = Inbox()
-        self.operations = Operations(self._executor, mirror, pool, self._changes, clock)
-        mirror.subscribe(self._changes)
+        self._sync = self._sync_state()
+        self._mirror.subscribe(self._changes)
         pool.subscribe(self._changes)
 
     async def run(self, pace: Pace = asyncio.sleep) -> None:
         took = 0.0
-        async with self.operations.tasks:
+        async with self.executor.tasks:
             while True:
                 await self._changes.wait(self._next_review())
                 await pace(took)
                 while len(self._changes) > RECONCILED_AT_ONCE:
-                    self.operations.take(self._reconcile(RECONCILED_AT_ONCE))
+                    self.executor.take(self._reconcile(RECONCILED_AT_ONCE))
                     await asyncio.sleep(0)
                 began = self._clock.now()
-                self.operations.take(self._reconcile())
+                self.executor.take(self._reconcile())
                 self._carry_out(self._make_plan())
                 took = self._clock.now() - began
 
@@ -84,16 +67,12 @@ class Scheduler:
         """Takes the steps that need no plan, without waiting for a pass. False if none was due."""
         due = bool(self._changes)
         if due:
-            self.operations.take(self._reconcile())
+            self.executor.take(self._reconcile())
         return due
 
     def decide(self) -> tuple[list[Step], Plan]:
         """What a pass would do about what has changed since the last call. Nothing is sent."""
         return self._reconcile(), self._make_plan()
-
-    def reconfigure(self, settings: Settings) -> None:
-        self._executor.settings = settings
-        self._measure_new_instances()
 
     def phase(self, uuid: str) -> str:
         runs = self._pool.runs.get(uuid)
@@ -110,15 +89,16 @@ class Scheduler:
         """In plain words, why it waits or where it is."""
         if runs := self._pool.runs.get(uuid):
             return f"{self.phase(uuid)} on instance {runs[-1].instance.id}"
-        if place := self.backlog.position(uuid):
-            shape, position = place
-            wait = self.plan.waits.get(shape)
+        if place := self.pending.find(uuid):
+            group, position = place
+            wait = self.plan.waits.get(group)
             return (wait and wait.explain(position)) or "about to be placed"
         return self.parked.get(uuid, "")
 
-    def _knowledge(self) -> Knowledge:
-        return Knowledge(
-            self._settings.standalone,
+    # Reconciling
+
+    def _sync_state(self) -> SyncState:
+        return SyncState(
             self._mirror.identity,
             self._mirror.held_as_of,
             self._pool.surveyed_at,
@@ -126,131 +106,133 @@ class Scheduler:
             self._pool.listed_are_probed(since=self._locks_stale_at),
         )
 
-    def _reconcile(self, most: int | None = None) -> list[Step]:
-        """Brings the backlog up to date, and returns the steps that are left to take."""
-        known = self._knowledge()
-        uuids = self._changes.take(most)
-        if known != self._known:
-            self._known = known
+    def _reconcile(self, limit: int | None = None) -> list[Step]:
+        """Brings our own tables up to date, and returns the steps that reach beyond them."""
+        sync, uuids, steps = self._sync_state(), self._changes.take(limit), []
+        if sync != self._sync:
+            self._sync = sync
             uuids = list(self._undecided | dict.fromkeys(uuids))
-        steps = []
         for uuid in uuids:
             entry, runs = self._mirror.entries.get(uuid), self._pool.runs.get(uuid, ())
-            step = reconcile(uuid, entry, runs, known)
-            self._file(step, entry, runs)
-            if step.do is Do.SIZE and entry and step.run:
-                self._pool.size(step.run, _claim_of_found(entry, step.run))
-                self._changes.add(uuid)
-            elif step.do is Do.FORGET:
+            step = reconcile(uuid, entry, runs, sync, self._backend)
+            self._index(step, entry, runs)
+            if step.action is Action.DESCRIBE and entry and step.run:
+                self._pool.handle(
+                    step.run.instance, ev.Described(step.run, _tenant(entry, step.run))
+                )
+            elif step.action is Action.CONFIRM and entry and step.run:
+                self._pool.handle(step.run.instance, ev.Confirmed(step.run))
+                self.executor.backoffs.service_works(entry.container.request.image)
+            elif step.action is Action.FORGET:
                 self._mirror.forget(uuid)
-            elif step.do not in (Do.NOTHING, Do.WAIT, Do.PLACE):
+            elif step.action not in (Action.NOTHING, Action.WAIT, Action.PLACE):
                 steps.append(step)
-        if known.surveyed_at is None:
-            self._pool.context.work_unaccounted_for = known.held_as_of == -inf or any(
-                uuid not in self._pool.runs for uuid in self._mirror.taken
-            )
+        if sync.surveyed_at is None:
+            unfound = (uuid not in self._pool.runs for uuid in self._mirror.taken)
+            self._pool.expect_work(sync.held_as_of == -inf or any(unfound))
         return steps
 
-    def _file(self, step: Step, entry: Entry | None, runs: Sequence[Run]) -> None:
-        uuid = step.uuid
+    def _index(self, step: Step, entry: Entry | None, runs: Sequence[Run]) -> None:
+        uuid, executor = step.uuid, self.executor
         self._undecided.pop(uuid, None)
         self.parked.pop(uuid, None)
+        self._supervisors.discard(uuid)
         if runs and entry and entry.shape.supervisor:
             self._supervisors.add(uuid)
-        else:
-            self._supervisors.discard(uuid)
         if not entry and not runs:
-            self.operations.forget(uuid)
-        if step.do is Do.WAIT:
+            executor.backoffs.forget(uuid)
+        if step.action is Action.WAIT:
             self._undecided[uuid] = None
-            if step.reason:
-                self.parked[uuid] = step.reason
-        elif step.do is Do.PLACE and (setback := self.operations.setback(uuid)):
-            self.parked[uuid] = setback
-        elif step.do is Do.PLACE and entry and not self.operations.is_busy(uuid):
-            self._line_up(entry)
-            return
-        self.backlog.remove(uuid)
-        if history := self._planner.history:
-            note_outside_backlog(history, uuid, entry, runs, self._clock.now())
+        placeable = entry and step.action is Action.PLACE
+        reason = executor.backoffs.why_not_start(entry) if entry and placeable else ""
+        if reason or (step.action is Action.WAIT and step.reason):
+            self.parked[uuid] = reason or step.reason
+        if entry and placeable and not reason and uuid not in executor.busy:
+            rank, kind = -entry.status.priority, entry.container.kind
+            self.pending.put(Pending(rank, entry.serial, uuid, entry.first_seen, entry.shape, kind))
+        else:
+            self.pending.remove(uuid)
+        if entry and (uuid in self.pending or (runs and runs[-1].alive)):
+            self._history.arrived(uuid, entry.shape, entry.container.kind, self._clock.now())
+        else:
+            self._history.left(uuid, self._clock.now(), _run_time(runs[-1]) if runs else None)
 
-    def _line_up(self, entry: Entry) -> None:
-        ticket = ticket_of(entry)
-        self.backlog.put(entry.shape, ticket)
-        if history := self._planner.history:
-            history.waits(entry.shape, ticket, self._clock.now())
-
-    def _measure_new_instances(self) -> None:
-        """By the daemons that they will really get, or one that fits nothing is bought forever."""
-        rollout, reserved = self._pool.rollout, self._settings.reserved_ports
-        self._halted = set(rollout.halted)
-        for name, kind in self._settings.instance_types.items():
-            claims = (daemon.claim for daemon in rollout.wanted_on(kind).values())
-            self._planner.rooms[name] = capacity(kind, reserved).less(claims)
+    # Planning
 
     def _make_plan(self) -> Plan:
-        if self._halted != self._pool.rollout.halted.keys():
-            self._measure_new_instances()
-        now, pool, views = self._clock.now(), self._pool, self._pool.views()
-        running = sum(view.containers for view in views)
-        self.concurrency.adjust(
+        now, pool, fleet = self._clock.now(), self._pool, self._pool.fleet
+        settings, locks = self._backend.settings, self.executor.locks
+        allowances = list(pool.offerings.allowances(now, pool.untried))
+        if reason := self._why_not_buy(now):
+            allowances.insert(0, Allowance(settings.instance_types, 0, reason))
+        elif locks.reason:  # one instance is enough to find out whether locks work again
+            allowances.append(
+                Allowance(settings.instance_types, 1 - len(fleet.views), locks.reason)
+            )
+        snapshot = Snapshot(
             now,
-            running,
-            self._mirror.controller.overloaded_at,
-            instances=len(views),
-            at_quota=bool(pool.supply.at_quota),
-        )
-        locks = self._executor.locks
-        limits = Limits(
+            self.pending,
+            fleet,
+            pool.capacities,
+            pool.offerings.quotas(now),
+            allowances,
+            self._backend.admission(fleet.containers, len(self._supervisors), len(fleet.views)),
+            pool.stats.boot_seconds(),
             no_starting=locks.reason if locks.active(now) else "",
             # After a brief failure, the instances would only have to be bought again.
             no_retiring=locks.active(now) and locks.pause < locks.longest,
-            no_buying=self._why_not_buy(now),
-            one_at_a_time=locks.reason,
-            at_quota=pool.supply.at_quota,
-            allowances=pool.supply.allowances(pool.booting_by_type),
-            containers=self.concurrency.containers_left(running),
-            supervisors=self.concurrency.supervisors_left(len(self._supervisors)),
         )
-        snapshot = Snapshot(now, self.backlog, views, limits, pool.stats.boot_seconds())
-        self.plan = self._planner.plan(snapshot)
+        self.plan = plan(settings, snapshot, self._history)
         return self.plan
 
     def _why_not_buy(self, now: float) -> str:
-        context = self._pool.context
+        sync = self._pool.sync
         if staleness := self._poller.staleness:
             return f"nothing is bought while the queue cannot be read: {staleness}"
-        if now < self._executor.locks_distrusted_until:
-            return self._executor.locks.reason
-        if context.listing_error:
-            return f"the cloud cannot list instances: {context.listing_error}"
-        if context.listed_at == -inf:
+        if now < self.executor.locks_distrusted_until:
+            return self.executor.locks.reason
+        if sync.error:
+            return f"the cloud cannot list instances: {sync.error}"
+        if sync.listed_at == -inf:
             return "the cloud has not listed our instances yet"
-        return self._pool.supply.paused
+        return self._pool.offerings.paused(now)
 
     def _next_review(self) -> float:
-        executor, now = self._executor, self._clock.now()
+        executor, now = self.executor, self._clock.now()
         moments = (executor.locks.until, executor.locks_distrusted_until, self._locks_stale_at)
         later = (moment for moment in moments if moment > now)
-        return min(self.plan.review_at, self._pool.supply.next_change(), *later)
+        return min(self.plan.review_at, self._pool.offerings.next_change(now), *later)
 
-    def _carry_out(self, plan: Plan) -> None:
-        pool = self._pool
-        for action in plan.actions:
+    def _carry_out(self, decided: Plan) -> None:
+        pool, now = self._pool, self._clock.now()
+        for action in decided.actions:
             match action:
-                case Start(uuid, key, claim):
-                    self.backlog.remove(uuid)
-                    self.operations.launch(pool.claim(uuid, pool.instances[key], claim))
-                case Buy(kind):
-                    pool.buy(kind)
+                case Start(uuid, key):
+                    entry, instance = self._mirror.entries[uuid], pool.instances[key]
+                    self.pending.remove(uuid)
+                    pool.handle(
+                        instance, ev.Claimed(uuid, Tenant(entry.shape, entry.container.kind, now))
+                    )
+                    self.executor.launch(instance.runs[-1])
+                case Buy(instance_type, reason):
+                    pool.buy(instance_type, reason)
                 case Retire(key, reason):
-                    pool.retire(pool.instances[key], reason)
+                    pool.handle(pool.instances[key], ev.Retired(reason))
 
 
-def _claim_of_found(entry: Entry, run: Run) -> Claim:
-    """crunch-run does not say which devices a container has, so it holds them all."""
-    shape, empty = entry.shape, run.instance.ledger.empty
-    if entry.container.fault:
-        return Claim(empty.millicores, empty.ram, empty.scratch, empty.gpus)
-    gpus = empty.gpus if shape.gpus else ()
-    return Claim(shape.millicores, shape.ram, shape.scratch, gpus, shares_cpu=not shape.millicores)
+def _tenant(entry: Entry, found: Run) -> Tenant:
+    """A container whose record cannot be read is taken to need its whole instance."""
+    whole = Shape(found.instance.type.resources)
+    shape = whole if entry.container.fault else entry.shape
+    return Tenant(shape, entry.container.kind, found.since - found.process.seconds)
+
+
+def _run_time(run: Run) -> float | None:
+    """For how long it held its room, unless something cut it short."""
+    ending = run.process.ending
+    causes = (Cause.START_FAILED, Cause.BAD_IMAGE, Cause.SERVICE_UNAVAILABLE)
+    never_ran = run.delivery is Delivery.UNSENT or (ending and ending.cause in causes)
+    stopped = run.instance.shutdown or (run.stop_reason and not run.outlived)
+    if run.exited_at is None or never_ran or stopped:
+        return None
+    return max(run.exited_at - run.since, run.process.seconds)

@@ -13,7 +13,7 @@ from aiohttp import web
 
 from dispatch.api.app import open_management
 from dispatch.backends.arvados.client import ArvadosClient
-from dispatch.backends.connect import connector, public_key
+from dispatch.backends.connect import connector, make_backend, public_key
 from dispatch.cloud.drivers import make_cloud
 from dispatch.config.credentials import FILE_NAME, Credentials, ensure_credentials, read_set_id
 from dispatch.config.errors import ConfigError
@@ -56,8 +56,7 @@ async def _narrate(settings: Settings, narrator: Narrator) -> None:
     async with AsyncExitStack() as stack:
         dispatcher = await _open(settings, narrator, stack)
         async with asyncio.TaskGroup() as tasks:
-            tasks.create_task(dispatcher.pool.run(), name="pool")
-            tasks.create_task(dispatcher.poller.run(dispatcher.builtin), name="queue")
+            tasks.create_task(dispatcher.watch(), name="watch")
             tasks.create_task(narrator.follow(dispatcher), name="narrator")
 
 
@@ -74,13 +73,11 @@ async def _open(settings: Settings, narrator: Narrator, stack: AsyncExitStack) -
     cloud = make_cloud(settings, credentials.set_id)
     stack.push_async_callback(cloud.close)
     dispatcher = Dispatcher(
-        settings,
-        ReadOnlyController(controller, narrator.would),
+        make_backend(settings, ReadOnlyController(controller, narrator.would), clock),
         ReadOnlyCloud(cloud, narrator.would),
         _connector(settings, credentials, narrator),
         set_id=credentials.set_id,
         public_key=public_key(credentials),
-        clock=clock,
         rng=SystemRandom(),
     )
     management = open_management(dispatcher, credentials.management_token)

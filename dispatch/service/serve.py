@@ -14,7 +14,7 @@ from aiohttp import web
 from dispatch.api.app import open_management
 from dispatch.api.terminals import terminal_routes
 from dispatch.backends.arvados.client import ArvadosClient
-from dispatch.backends.connect import connector, public_key
+from dispatch.backends.connect import connector, make_backend, public_key
 from dispatch.cloud.drivers import make_cloud
 from dispatch.config.credentials import FILE_NAME, Credentials, ensure_credentials, read_root_token
 from dispatch.config.errors import ConfigError
@@ -113,13 +113,11 @@ async def open_service(settings: Settings) -> AsyncIterator[Service]:
         cloud = make_cloud(settings, credentials.set_id)
         stack.push_async_callback(cloud.close)
         dispatcher = Dispatcher(
-            settings,
-            controller,
+            make_backend(settings, controller, clock),
             cloud,
             connect,
             set_id=credentials.set_id,
             public_key=public_key(credentials),
-            clock=clock,
             rng=SystemRandom(),
         )
         if isinstance(controller, Store):

@@ -1,6 +1,6 @@
 """A cloud in memory."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from itertools import count
 
@@ -27,6 +27,7 @@ class MemoryCloud:
         self.set_id = set_id
         self.machines: dict[str, Machine] = {}
         self.boot_seconds = BOOT_SECONDS
+        self.boot_jitter: Callable[[], float] = lambda: 0.0  # added to each boot
         self._set_tag = settings.containers.cloud_vms.tag_key_prefix + Tag.SET_ID
         self._clock = clock
         self._software = software or Software(lambda machine, launch: Program(0))
@@ -44,7 +45,7 @@ class MemoryCloud:
         if order.token not in self._orders:
             name, now = f"vm-{next(self._numbers)}", self._clock.now()
             vm = Vm(name, order.type.provider_type, order.tags, name, created_at=self._clock.wall())
-            booted_at = now + self.boot_seconds
+            booted_at = now + self.boot_seconds + self.boot_jitter()
             machine = self.make_machine(vm, order.type, self._software, now, booted_at)
             self._orders[order.token] = self.every_machine[name] = self.machines[name] = machine
             machine.announce("created")

@@ -72,6 +72,7 @@ class Machine:
     destroyed_at: float | None = None
     reachable: bool = True
     broken: str = ""
+    boots: int = 1
     session: int = 0  # a new one fences off those before it
     tasks: dict[Attempt, Task] = field(default_factory=dict)
     refused: set[Attempt] = field(default_factory=set)
@@ -87,7 +88,8 @@ class Machine:
         return self.reachable and self.vm.power is Power.ON and _now() >= self.booted_at
 
     def report(self) -> Report:
-        return Report([*map(_process, self.tasks.values())], [*self.daemons.values()], self.broken)
+        processes = [*map(_process, self.tasks.values())]
+        return Report(processes, [*self.daemons.values()], self.broken, str(self.boots))
 
     def start(self, launch: Launch) -> None:
         if launch.attempt in self.refused:
@@ -149,6 +151,7 @@ class Machine:
         for task in self.tasks.values():
             self.end(task, Ending(Cause.VM_LOST, detail=why))
         self.daemons.clear()
+        self.boots += 1
         self.session += 1
         self.announce()
 
@@ -165,7 +168,7 @@ class Machine:
 
     def _begin(self, task: Task) -> None:
         ending = task.program.ending
-        if ending.cause in (Cause.START_FAILED, Cause.BAD_IMAGE):
+        if ending.cause in (Cause.START_FAILED, Cause.BAD_IMAGE, Cause.SERVICE_UNAVAILABLE):
             self.end(task, ending)
             return
         task.phase, task.started_at = Phase.RUNNING, _now()

@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from math import ceil, inf
 from random import Random
 from sys import maxsize
@@ -12,13 +13,14 @@ from typing import Any, cast
 import structlog
 from pydantic import SecretStr
 
+from dispatch.backends.native.backend import NativeBackend
 from dispatch.config.settings import Settings
 from dispatch.model.container import Container
 from dispatch.model.host import Launch
+from dispatch.placement.capacity import Shape
 from dispatch.placement.chooser import Chooser
-from dispatch.placement.shape import Shape
 from dispatch.scheduler.dispatcher import Dispatcher
-from dispatch.sim.cloud import MemoryCloud
+from dispatch.sim.cloud import BOOT_SECONDS, MemoryCloud
 from dispatch.sim.controller import MemoryController
 from dispatch.sim.loop import VirtualClock, VirtualLoop, run_virtually
 from dispatch.sim.machine import Machine, Program, Software, Task
@@ -31,10 +33,19 @@ SELDOM = 30 * 86400.0
 
 
 def simulate(
-    rows: Sequence[Row], settings: Settings, on_row_done: Callable[[], None] = lambda: None
+    rows: Sequence[Row],
+    settings: Settings,
+    on_row_done: Callable[[], None] = lambda: None,
+    boot_seconds: int = round(BOOT_SECONDS),
+    jitter_seconds: int = 0,
 ) -> Schedule:
+    """Each boot takes `boot_seconds`, give or take up to `jitter_seconds`."""
+
     async def play() -> Schedule:
-        return await _Simulation(rows, faultless(settings), on_row_done).run()
+        simulation = _Simulation(rows, faultless(settings), on_row_done)
+        simulation.cloud.boot_seconds = boot_seconds
+        simulation.cloud.boot_jitter = partial(Random(0).randint, -jitter_seconds, jitter_seconds)
+        return await simulation.run()
 
     with no_logs():
         return run_virtually(play())
@@ -87,17 +98,13 @@ class _Simulation:
         self._last_pass = -1
         clock = VirtualClock()
         self._controller = MemoryController(settings)
-        self._cloud = MemoryCloud(
-            settings, SET_ID, clock, Software(self._program, watch=self._note)
-        )
+        self.cloud = MemoryCloud(settings, SET_ID, clock, Software(self._program, watch=self._note))
         self._dispatcher = Dispatcher(
-            settings,
-            self._controller,
-            self._cloud,
-            self._cloud.connect,
+            NativeBackend(settings, self._controller, clock),
+            self.cloud,
+            self.cloud.connect,
             set_id=SET_ID,
             public_key="",
-            clock=clock,
             rng=Random(0),
         )
 
@@ -105,7 +112,7 @@ class _Simulation:
         async with asyncio.TaskGroup() as tasks:
             dispatcher = tasks.create_task(self._dispatcher.run(self._pace), name="dispatcher")
             await self._submit()
-            while self._unfinished or self._cloud.machines:
+            while self._unfinished or self.cloud.machines:
                 self._vm_gone.clear()
                 await self._vm_gone.wait()
             dispatcher.cancel()
@@ -140,8 +147,8 @@ class _Simulation:
     def _why_unsatisfiable(self, container: Container) -> str:
         shape = self._chooser.choose(container.request)
         self._shapes.add(shape)
-        if shape.fitting and shape.fitting[0].price > self._max_price:
-            return f"{shape.fitting[0].name} alone costs more than MaxPricePerHour"
+        if shape.types.fitting and shape.types.fitting[0].price > self._max_price:
+            return f"{shape.types.fitting[0].name} alone costs more than MaxPricePerHour"
         return shape.error
 
     def _program(self, machine: Machine, launch: Launch) -> Program:

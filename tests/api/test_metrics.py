@@ -15,7 +15,7 @@ from dispatch.model.cloud import NoCapacity, QuotaExceeded
 from dispatch.model.container import Container
 from dispatch.model.controller import ControllerUnavailable
 from dispatch.model.resources import Request
-from dispatch.pool.lifecycle import IdleBehavior
+from dispatch.pool.instance import IdleBehavior
 from dispatch.pool.stats import Durations
 from dispatch.sim.machine import DaemonProgram, Program
 from tests.api.readings import PREFIX, readings, types_in
@@ -110,7 +110,7 @@ async def test_an_instance_is_in_the_first_category_that_applies():
     world = World()
     world.submit("c", seconds_to_stop=30)
     await world.running("c")
-    world.pool.find("vm-1").set_idle_behavior(IdleBehavior.HOLD, "")
+    world.set_behavior("vm-1", IdleBehavior.HOLD, "")
     world.cancel("c")
 
     await world.wait(10)

@@ -12,18 +12,18 @@ import click
 from tests.faults.dice import FAULTS
 from tests.faults.seeds import ENOUGH_FOR_EVERY_FAULT, run_seed
 
-MOST_CPU_SECONDS = 20
+MAX_CPU_SECONDS = 20
 
 
 def without_diary(seed):
     """A loop that never yields is interrupted, and so shows as a crash."""
     signal.signal(signal.SIGVTALRM, _interrupt)
-    signal.setitimer(signal.ITIMER_VIRTUAL, MOST_CPU_SECONDS)
+    signal.setitimer(signal.ITIMER_VIRTUAL, MAX_CPU_SECONDS)
     return run_seed(seed)._replace(diary=None)
 
 
 def _interrupt(number, frame):
-    raise RuntimeError(f"this seed has run for {MOST_CPU_SECONDS} s")
+    raise RuntimeError(f"this seed has run for {MAX_CPU_SECONDS} s")
 
 
 @click.command()

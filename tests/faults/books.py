@@ -7,7 +7,7 @@ from collections import deque
 from types import FunctionType, ModuleType
 
 from dispatch.model.inbox import Inbox
-from dispatch.pool.run import Run
+from dispatch.pool.instance import Run
 
 SMALL_RING = 1000
 
@@ -17,7 +17,7 @@ def stray_claims(dispatcher):
     return [
         holder.uuid
         for instance in dispatcher.pool.instances.values()
-        for holder in instance.ledger.claims
+        for holder in instance.claims
         if isinstance(holder, Run) and holder not in instance.live_runs
     ]
 
@@ -25,9 +25,10 @@ def stray_claims(dispatcher):
 def leftovers(dispatcher):
     """The names of the tables that are not empty, found by looking so that none is forgotten."""
     scheduler, pool, mirror = dispatcher.scheduler, dispatcher.pool, dispatcher.mirror
-    parts = [scheduler, scheduler.backlog, scheduler.operations, pool]
+    parts = [scheduler, scheduler.pending, scheduler.executor, scheduler.executor.backoffs]
+    parts += [pool, dispatcher.backend]
     parts += [mirror, mirror.refusals, dispatcher.poller]
-    lasting = ("_subscribers", "counts", "_finished", "_readings")
+    lasting = ("_subscribers", "counts", "_finished", "_readings", "capacities")
     return [
         f"{type(part).__name__}.{name}"
         for part in parts

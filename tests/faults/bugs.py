@@ -7,11 +7,17 @@ from contextlib import contextmanager
 from itertools import count
 from typing import NamedTuple
 
-from dispatch.cloud import orders
-from dispatch.placement import dealing, ledger, market
-from dispatch.pool import census, commander, instance, keeper, pool, supply
+from dispatch.backends.native.backend import NativeBackend
+from dispatch.cloud.orders import Tagging
+from dispatch.placement import budget, planner
+from dispatch.pool import due, lifecycle
+from dispatch.pool.instance import Instance
+from dispatch.pool.offerings import Offerings
+from dispatch.pool.pool import Pool
 from dispatch.queue import mirror
-from dispatch.scheduler import executor, operations, reconcile
+from dispatch.scheduler import reconcile
+from dispatch.scheduler.backoffs import Backoffs
+from dispatch.scheduler.executor import Executor
 from tests.faults.diary import Diary
 from tests.faults.dice import Dice
 from tests.faults.scenario import Scenario
@@ -31,37 +37,38 @@ class Bug(NamedTuple):
 def traits(seed):
     scenario, dice = Scenario(seed), Dice(seed, Diary())
     has = {"daemons": scenario.daemons, "lag": scenario.listing_lag, "crowd": scenario.has_crowd}
+    has["cap"] = scenario.sections["Dispatch"]["MaxPricePerHour"]
     mode = "standalone" if scenario.standalone else "arvados"
     return {mode, *filter(has.get, has), *dice.chances, *dice.mishaps}
 
 
 BUGS = {
     "room is released on TERM": Bug(
-        pool.Pool.stop,
-        "run.stop_reason = reason",
-        "run.stop_reason = reason; run.instance.release(run)",
+        Instance.claims.fget,
+        "if run.process.claim",
+        "if run.process.claim and not run.stop_reason",
         breaks=(2,),
         needs=("user: cancels one that runs",),
     ),
     "room is not released on exit": Bug(
-        instance.Instance.release, "self.ledger.release(holder)", "None", breaks=(3,)
+        Instance.claims.fget, "self.live_runs", "self.runs", breaks=(3,)
     ),
     "one listing is trusted": Bug(
-        census.Census._absent,
-        "instance.failing_since is not None and asked > instance.absent_since + lag",
+        lifecycle._Step._unlisted,
+        "instance.failing_since is not None and long_absent",
         "True",
         breaks=(4,),
         needs=("lag", "cloud: busy VM is not listed"),
     ),
     "the wait for daemons is skipped": Bug(
-        instance.Instance.daemons_ready.fget,
+        Instance.daemons_ready.fget,
         "status and status.ready and not status.stopping",
         "status",
         breaks=(5,),
         needs=("daemons",),
     ),
     "daemons stop before their containers": Bug(
-        commander.Commander._commands,
+        due._daemon_changes,
         "not (instance.shutdown and instance.live_runs)",
         "True",
         breaks=(5,),
@@ -75,82 +82,90 @@ BUGS = {
         needs=("arvados", "controller: slow reply"),
     ),
     "a restart does not wait for the probes": Bug(
-        pool.Pool._note_survey,
-        "self._unaccounted or not self._census.is_complete",
-        "False",
-        breaks=(1, 4),
+        Pool._note_survey, "self._unaccounted or not self.sync.is_complete", "False", breaks=(1, 4)
     ),
     "a probe overrules a start that came after it": Bug(
-        instance.Instance._absorb_processes, "asked > run.delivery_at", "True", breaks=(1, 2, 4)
+        lifecycle._Step._take_processes, "asked > run.delivery_at", "True", breaks=(1, 2, 4)
     ),
     "a drain does not wait for results": Bug(
-        keeper.Keeper._deadlines,
-        "not run.on_vm",
-        "not run.alive",
-        breaks=(4,),
-        needs=("standalone",),
+        due.deadlines, "not run.on_vm", "not run.alive", breaks=(4,), needs=("standalone",)
     ),
     "TimeoutProbe never pauses": Bug(
-        keeper.Keeper._deadlines,
-        "self._context.fault_may_be_ours()",
+        lifecycle._Step._apply_deadlines,
+        "self.conditions.network_suspect",
         "False",
         breaks=(4,),
         needs=("dispatcher: cut off from several busy VMs",),
     ),
     "the ending is sent before all the output": Bug(
-        executor.Executor.report,
+        NativeBackend.report,
         "not output or offset + len(output) >= process.output_size",
         "True",
         breaks=(4,),
         needs=("standalone",),
     ),
     "every container gets the first GPUs": Bug(
-        ledger.Room.claim_for, "self.gpus[: shape.gpus]", "tuple(range(shape.gpus))", breaks=(2,)
+        Instance.free_gpus.fget, "gpu not in taken", "True", breaks=(2,)
     ),
     "a container that was found holds no room": Bug(
-        pool.Pool.size, "run.instance.claim(run, claim)", "", breaks=(2,), needs=("arvados",)
+        lifecycle._Step._run_event,
+        "claim=tenant.shape.claim(tuple(gpus))",
+        "claim=Claim()",
+        breaks=(2,),
+        needs=("arvados",),
     ),
     "the set id is not checked": Bug(
-        orders.Tagging.is_ours, "self.read(vm, Tag.SET_ID) == self._set_id", "True", breaks=(6,)
+        Tagging.is_ours, "self.read(vm, Tag.SET_ID) == self._set_id", "True", breaks=(6,)
     ),
     "a failed destroy is not sent again": Bug(
-        keeper.Keeper._destroy,
-        "self._destroying.fail(self._clock.now())",
-        "self._destroying.until = inf",
-        breaks=(6, 9),
+        lifecycle._Step._done, "retry.fail(self.now)", "retry.until = inf", breaks=(6, 9)
     ),
     "a container is given every secret": Bug(
-        executor.Executor._launch_of,
-        "for name in job.secrets",
-        "for name in self.settings.secrets",
+        NativeBackend.prepare,
+        "secrets.items() if name in job.secrets",
+        "secrets.items()",
         breaks=(7,),
         needs=("standalone",),
     ),
-    "nothing makes way for a large container": Bug(
-        dealing.Pass._do_without_buying,
-        "not self._made_way",
+    "nothing is reserved for a large container": Bug(
+        planner._Cycle._refuse,
+        "shape.types not in self._reservations",
         "False",
         breaks=(8,),
         needs=("crowd",),
     ),
     "an earlier dispatcher's locks are kept": Bug(
-        reconcile._without_process, "Do.UNLOCK", "Do.NOTHING", breaks=(9,)
+        reconcile._without_process, "Action.UNLOCK", "Action.NOTHING", breaks=(9,)
     ),
-    "setbacks are never forgotten": Bug(
-        operations.Operations.forget, "self._setbacks.pop(uuid, None)", "", breaks=(9,)
+    "start backoffs are never forgotten": Bug(
+        Backoffs.forget, "self._starts.pop(uuid, None)", "", breaks=(9,)
     ),
     "a failed start is tried again at once": Bug(
-        operations.Operations._learn_from, "failed and queued_again", "False", breaks=(10,)
+        Executor._dismiss, "started is False", "False", breaks=(10,)
     ),
     "boot failures do not back off": Bug(
-        supply.Supply.failed,
-        "self._failing[kind.name].fail(self._clock.now(), reason)",
-        "",
+        Offerings.failed,
+        "self._failing[bought.name]",
+        "Backoff(0, 0)",
         breaks=(10,),
         needs=("vm: never boots",),
     ),
+    "a broken image counts as a good boot": Bug(
+        lifecycle._Step._take_report,
+        "self._shut_down(ShutdownCause.BOOT_FAILED, report.broken)",
+        "self._shut_down(ShutdownCause.UNNEEDED, report.broken)",
+        breaks=(10,),
+        needs=("image: has no engine",),
+    ),
+    "a VM is priced by the present config": Bug(
+        Tagging.type_of,
+        "self.read(vm, Tag.BOUGHT_AS)",
+        "describe(types.get(name, blank))",
+        breaks=(10,),
+        needs=("cap", "config: types are renamed", "config: prices are cut"),
+    ),
     "a pass does not count what it has just bought": Bug(
-        market.Market.buy, "self._instances += 1", "", breaks=(10,)
+        budget.Budget.spend, "balance.limit.cost(instance_type)", "0", breaks=(10,)
     ),
 }
 

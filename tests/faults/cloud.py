@@ -3,11 +3,20 @@
 from dataclasses import replace
 from math import inf
 
-from dispatch.model.cloud import BadRequest, FamilyQuotaExceeded, NoCapacity, QuotaExceeded, Tag
+from dispatch.model.cloud import (
+    BadRequest,
+    FamilyQuotaExceeded,
+    NoCapacity,
+    QuotaExceeded,
+    Tag,
+    VcpuQuotaExceeded,
+)
 from dispatch.sim.cloud import MemoryCloud
 from tests.faults.diary import later, now
 
+NO_ENGINE = "docker is not installed"
 REFUSALS = {
+    "cloud: out of vCPUs": VcpuQuotaExceeded,
     "cloud: quota error": QuotaExceeded,
     "cloud: no capacity": NoCapacity,
     "cloud: family quota error": FamilyQuotaExceeded,
@@ -21,6 +30,8 @@ class FaultyCloud(MemoryCloud):
         self.listing_lag = scenario.listing_lag
         self.strangers = []
         self.doomed = set()  # the ids of those whose destroy it has accepted
+        self.image_broken_until = 0
+        self.vcpu_quota = {False: inf, True: inf}  # by whether it is for spot
         self._lists_terminated = scenario.lists_terminated
         self._dice = dice
         self._refused = {}
@@ -28,17 +39,24 @@ class FaultyCloud(MemoryCloud):
         self._no_address_until = {}
         self._ghosts = {}  # what is listed of VMs that have gone
 
+    def calm(self):
+        """A quota stays, but with room for the largest type."""
+        self.vcpu_quota = {spot: max(quota, 8) for spot, quota in self.vcpu_quota.items()}
+
     async def create(self, order):
         if order.token in self._orders:
             return self._shown(await super().create(order))
         dice = self._dice
-        if fault := self._refused.get(order.token) or next(filter(dice.strikes, REFUSALS), None):
+        fault = self._refused.get(order.token) or self._over_quota(order.type)
+        if fault := fault or next((it for it in REFUSALS if dice.strikes(it)), None):
             self._refused[order.token] = fault  # a copy that comes late gets the same answer
             raise REFUSALS[fault](fault)
         self.boot_seconds = inf if dice.strikes("vm: never boots") else dice.uniform(2, 30)
         vm = await super().create(order)
         self.machines[vm.id].fails_boot_probe = dice.strikes("vm: fails its boot probe")
         self.machines[vm.id].fails_starts = dice.strikes("vm: fails every start")
+        if now() < self.image_broken_until:
+            self.machines[vm.id].broken = NO_ENGINE
         if self.listing_lag and dice.strikes("cloud: new VM is not listed"):
             self.hide(vm.id)
         if dice.strikes("cloud: address comes late"):
@@ -78,6 +96,11 @@ class FaultyCloud(MemoryCloud):
     def hide(self, vm_id):
         """Once in a VM's life, and for no longer than the cloud admits to."""
         self._hidden_until[vm_id] = now() + self.listing_lag * self._dice.choice([0.3, 0.99, 0.99])
+
+    def _over_quota(self, wanted):
+        types = [wanted, *(machine.type for machine in self.machines.values())]
+        vcpus = sum(it.vcpus for it in types if it.preemptible == wanted.preemptible)
+        return "cloud: out of vCPUs" if vcpus > self.vcpu_quota[wanted.preemptible] else None
 
     def _haunt(self, vm, seconds):
         self._ghosts[vm.id] = vm

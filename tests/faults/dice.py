@@ -40,6 +40,7 @@ CHANCES = {f"{peer}: {fault}": 0.1 for peer in PEERS for fault in ON_THE_WIRE} |
     "user: cancels one that runs": 0.5,
     "cloud: busy VM is not listed": 0.6,
     "container: fails to start": 0.3,
+    "container: its registry is down": 0.2,
     "container: will not die": 0.4,
     "crunch-run: crashes": 0.2,
     "crunch-run: daemons cannot be probed": 0.1,

@@ -5,7 +5,8 @@ from datetime import timedelta
 from functools import partial
 
 from dispatch.model.cloud import Power
-from dispatch.pool.lifecycle import IdleBehavior
+from dispatch.pool.events import BehaviorSet, Killed, StopWanted
+from dispatch.pool.instance import IdleBehavior
 from tests.faults.diary import later, now
 
 EVERYONE = "everyone"
@@ -104,6 +105,27 @@ def _(sim, name):
     sim.kill_soon()
 
 
+@mishap("image: has no engine")
+def _(sim, victim):
+    sim.cloud.image_broken_until = now() + sim.dice.choice([60, 300, 900])
+
+
+@mishap("cloud: vCPU quota is cut")
+def _(sim, victim):
+    sim.cloud.vcpu_quota[sim.dice.choice([False, False, True])] = sim.dice.choice([0, 4, 8, 10])
+
+
+@mishap("config: types are renamed", lambda sim: [EVERYONE] if sim.dispatcher else [])
+def _(sim, victim):
+    # The daemons' definitions name "large".
+    sim.restart_with(lambda types: {n if n == "large" else f"{n}x": it for n, it in types.items()})
+
+
+@mishap("config: prices are cut", lambda sim: [EVERYONE] if sim.dispatcher else [])
+def _(sim, victim):
+    sim.restart_with(lambda types: {n: it | {"Price": it["Price"] / 2} for n, it in types.items()})
+
+
 @mishap("vm: hangs", vms)
 def hang(sim, name):
     sim.cloud.machines[name].reachable = False
@@ -197,8 +219,12 @@ def _(sim, uuid):
     sim.queue.retry(uuid)
 
 
+def tell(sim, name, event):
+    sim.dispatcher.pool.handle(sim.dispatcher.pool.find(name), event)
+
+
 def set_behavior(behavior, sim, name):
-    sim.dispatcher.pool.find(name).set_idle_behavior(behavior, "an operator says so")
+    tell(sim, name, BehaviorSet(behavior, "an operator says so"))
 
 
 mishap("operator: holds", instances)(partial(set_behavior, IdleBehavior.HOLD))
@@ -214,11 +240,11 @@ def _(sim, name):
 @mishap("operator: kills an instance", instances)
 def _(sim, name):
     sim.observer.killed.add(name)
-    sim.dispatcher.pool.kill(sim.dispatcher.pool.find(name), "an operator says so")
+    tell(sim, name, Killed("an operator says so"))
 
 
 @mishap("operator: kills a container", lambda sim: sim.dispatcher and [*sim.dispatcher.pool.runs])
 def _(sim, uuid):
     sim.observer.withdrawn.add(uuid)
     for run in sim.dispatcher.pool.runs[uuid]:
-        sim.dispatcher.pool.stop(run, "an operator says so")
+        sim.dispatcher.pool.handle(run.instance, StopWanted(run, "an operator says so"))

@@ -130,15 +130,15 @@ class Observer:
 
     def _check_room(self, machine):
         """By what the containers asked for, whatever the dispatcher has claimed for them."""
-        kind, name, tasks = machine.type, machine.vm.id, machine.live_tasks
+        bought, name, tasks = machine.type, machine.vm.id, machine.live_tasks
         requests = [self._sim.work[_uuid(task)].container.request for task in tasks]
         users = requests + [status.claim for status in machine.daemons.values()]
         shared = 1000 * any(not request.millicores for request in requests)
         most = self._sim.settings.containers.cloud_vms.max_running_containers_per_instance
         amounts = {
-            "CPU": (sum(user.millicores for user in users) + shared, kind.vcpus * 1000),
-            "RAM": (sum(user.ram for user in users), kind.ram),
-            "scratch": (sum(user.scratch for user in users), kind.scratch),
+            "CPU": (sum(user.millicores for user in users) + shared, bought.vcpus * 1000),
+            "RAM": (sum(user.ram for user in users), bought.ram),
+            "scratch": (sum(user.scratch for user in users), bought.scratch),
             "containers": (len(tasks), most or inf),
         }
         for what, (used, there) in amounts.items():
@@ -147,9 +147,9 @@ class Observer:
         for held, holders in Counter([*gpus, *(p for user in users for p in user.ports)]).items():
             self._check(holders == 1, 2, f"GPU or port {held} of {name} has {holders} holders")
         are_real = len(gpus) == sum(it.gpu.count for it in requests)
-        self._check(are_real and all(gpu < kind.gpus.count for gpu in gpus), 2, "wrong GPUs")
+        self._check(are_real and all(gpu < bought.gpus.count for gpu in gpus), 2, "wrong GPUs")
         may_be_spot = all(request.preemptible for request in requests)
-        self._check(may_be_spot or not kind.preemptible, 2, f"{name} is a spot VM")
+        self._check(may_be_spot or not bought.preemptible, 2, f"{name} is a spot VM")
 
     def _at_stake(self, machine):
         """Its processes that may yet end, and its results that the controller awaits."""

@@ -85,7 +85,7 @@ class Scenario:
 
     def _request(self):
         rng = self._rng
-        gpus = rng.choice([0, 0, 1, 2]) if "gpu" in self.types else 0
+        gpus = rng.choice([0, 0, 1, 2]) if any("GPU" in it for it in self.types.values()) else 0
         ports = [Port(8080), Port(53, "udp")] if self.standalone else []
         return Request(
             millicores=rng.choice([0, 1, 1, 1, 1, 2, 2, 3, 4, 6, 8, 64]) * 1000,

@@ -7,7 +7,8 @@ from typing import NamedTuple
 from dispatch.model.cloud import Tag
 from dispatch.model.container import State
 from dispatch.model.resources import Request
-from dispatch.pool.lifecycle import IdleBehavior
+from dispatch.pool.events import BehaviorSet
+from dispatch.pool.instance import IdleBehavior
 from dispatch.sim.loop import VirtualLoop
 from dispatch.sim.machine import Program
 from tests.faults import books, mishaps
@@ -18,8 +19,8 @@ from tests.faults.simulation import Simulation
 ENOUGH_FOR_EVERY_FAULT = 150  # seeds
 PATIENCE = 3 * 3600  # the longest pause is an hour, for a spot type that keeps being reclaimed
 OPERATOR_NOTICES_AFTER = 600
-MOST_OVERTAKERS = 200
-MOST_TURNS_AT_ONCE = 20_000
+MAX_OVERTAKERS = 200
+MAX_TURNS_AT_ONCE = 20_000
 
 
 class Outcome(NamedTuple):
@@ -82,7 +83,7 @@ async def storm(sim, seconds, mean_gap):
 
 async def calm(sim):
     sim.calm()
-    mend_daemons(sim)
+    fix_daemons(sim)
     await settle(sim, 9, lambda: _wanted(sim))
     if sim.scenario.has_crowd:
         await crowd(sim)
@@ -100,7 +101,7 @@ async def settle(sim, promise, remaining):
     sim.diary.check(not left, promise, f"hours after the last fault, there remain {left}")
 
 
-def mend_daemons(sim):
+def fix_daemons(sim):
     for name, daemon in sim.scenario.daemons.items():
         if daemon["Command"][0] == "broken":
             mishaps.update(sim, name)
@@ -109,9 +110,9 @@ def mend_daemons(sim):
 def attend(sim, waited):
     """The two things that are left to an operator: holds, and several VMs that never answer."""
     pool = sim.dispatcher.pool
-    for instance in pool.instances.values():
+    for instance in list(pool.instances.values()):
         if instance.idle_behavior is IdleBehavior.HOLD:
-            instance.set_idle_behavior(IdleBehavior.RUN, "the operator is done with it")
+            pool.handle(instance, BehaviorSet(IdleBehavior.RUN, "the operator is done with it"))
     silent = [name for name, machine in sim.cloud.machines.items() if not machine.answers]
     any_held = any(record.status.state.held for record in sim.queue.unfinished.values())
     any_hung = any(not sim.cloud.machines[name].reachable for name in silent)
@@ -123,7 +124,7 @@ def attend(sim, waited):
 async def crowd(sim):
     """Small containers keep coming, so that no VM would ever empty for a large one by itself."""
     scenario, large = sim.scenario, None
-    for number in range(MOST_OVERTAKERS):
+    for number in range(MAX_OVERTAKERS):
         if number == 12:
             large = scenario.container(Request(5000, GB))
             sim.submit(Work(large, Program(1), priority=900))
@@ -163,6 +164,6 @@ class _Loop(VirtualLoop):
 
     def _pass_time(self, seconds):
         self._turns = 0 if seconds else self._turns + 1
-        if self._turns == MOST_TURNS_AT_ONCE:
+        if self._turns == MAX_TURNS_AT_ONCE:
             self._diary.check(False, 9, "a task spins")
         super()._pass_time(seconds)

@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import partial
 from random import Random
 
+from dispatch.backends.connect import make_backend
 from dispatch.model.container import Cause, Ending, State
 from dispatch.placement.chooser import Chooser
 from dispatch.scheduler.dispatcher import Dispatcher
@@ -36,6 +37,7 @@ class Simulation:
         self.locks = Counter()
         self.down_until = dict.fromkeys(PEERS, 0)
         self.is_calm = False
+        self._type_changes = []  # for the next start
         self.in_flight = {}  # the world's own tasks
         self.observer = Observer(self)
         self.queue = (Builtin if scenario.standalone else Arvados)(self.settings, self._on_state)
@@ -61,6 +63,10 @@ class Simulation:
     def kill_soon(self):
         self.carry(self._kill(self.dispatcher))
 
+    def restart_with(self, change_types):
+        self._type_changes.append(change_types)
+        self.kill_soon()
+
     def reconfigure(self):
         self.settings = self.scenario.settings()
         self.choosers.append(Chooser(self.settings))
@@ -71,6 +77,7 @@ class Simulation:
         self.diary.note("FAULTS STOP")
         self.is_calm = True
         self.dice.calm()
+        self.cloud.calm()
         self.down_until.update(controller=0, cloud=0)  # TimeoutProbe may need longer to be tried
 
     async def _kill(self, victim):
@@ -87,6 +94,9 @@ class Simulation:
 
     def _start(self):
         self.diary.note("dispatcher starts")
+        while self._type_changes:
+            self.scenario.types = self._type_changes.pop()(self.scenario.types)
+            self.reconfigure()
         self._auditor = auditor = Auditor(self)
         controller = ControllerWire(
             self.queue, self, {"lock": auditor.lock_sent}, {"waiting": auditor.queue_read}
@@ -97,13 +107,11 @@ class Simulation:
             "destroy": _both(self.observer.destroy_sent, auditor.destroy_sent),
         }
         self.dispatcher = Dispatcher(
-            self.settings,
-            controller,
+            make_backend(self.settings, controller, self.clock),
             CloudWire(self.cloud, self, sent, {"list": auditor.listed}),
             self._connect,
             set_id="ours",
             public_key="",
-            clock=self.clock,
             rng=Random(self.dice.random()),
         )
         self._running = asyncio.create_task(self.dispatcher.run(), name="dispatcher")
@@ -118,7 +126,7 @@ class Simulation:
             "stop_daemon": partial(observer.stop_daemon_sent, machine),
         }
         probed = _both(
-            partial(observer.probe_answered, machine), lambda _: auditor.probe_answered(machine)
+            partial(observer.probe_answered, machine), partial(auditor.probe_answered, machine)
         )
         host = (RunnerHost if self.scenario.standalone else CrunchRunHost)(machine)
         return HostWire(host, self, sent, {"probe": probed})
@@ -131,6 +139,8 @@ class Simulation:
         program, about = self.work[launch.attempt.uuid].program, {"container": launch.attempt.uuid}
         if machine.fails_starts or self.dice.strikes("container: fails to start", **about):
             return replace(program, ending=Ending(Cause.START_FAILED))
+        if launch.job and self.dice.strikes("container: its registry is down", **about):
+            return replace(program, ending=Ending(Cause.SERVICE_UNAVAILABLE, detail="429"))
         if self.dice.strikes("container: will not die", **about):
             return replace(program, seconds_to_stop=NEVER)
         return program

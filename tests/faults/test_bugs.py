@@ -7,20 +7,20 @@ import pytest
 from tests.faults.bugs import BUGS, planted
 from tests.faults.seeds import run_seed
 
-MOST_SEEDS = 600
+MAX_SEEDS = 600
 
 
 @pytest.mark.parametrize("name", BUGS)
 def test_a_planted_bug_is_caught(name):
     bug = BUGS[name]
-    seeds = islice(bug.seeds(), MOST_SEEDS)
+    seeds = islice(bug.seeds(), MAX_SEEDS)
     promises = tuple(f"promise {number}:" for number in bug.breaks)
 
     with planted(bug):
         outcomes = map(run_seed, seeds)
         caught = next((it for it in outcomes if it.broken.startswith(promises)), None)
 
-    assert caught, f"{MOST_SEEDS} seeds did not notice that {name}"
+    assert caught, f"{MAX_SEEDS} seeds did not notice that {name}"
     assert not run_seed(caught.seed).broken
 
 

@@ -5,18 +5,14 @@ import asyncio
 from dispatch.model.container import State
 from dispatch.model.controller import ControllerUnavailable
 from dispatch.model.host import HostUnreachable
-from dispatch.model.resources import Request
-from dispatch.placement.backlog import Backlog, Ticket
-from dispatch.placement.chooser import Chooser
-from dispatch.placement.planner import Planner
-from dispatch.placement.snapshot import Snapshot
-from dispatch.pool.lifecycle import IdleBehavior
+from dispatch.pool.events import Killed, StopWanted
+from dispatch.pool.instance import IdleBehavior
 from dispatch.sim.machine import DaemonProgram
 from tests.faults.diary import later
 from tests.faults.machines import NEVER, CrunchRunHost, RunnerMachine
 from tests.support.arvados_world import ArvadosWorld
-from tests.support.settings import make_settings
-from tests.support.world import GB, MENU, World, story
+from tests.support.planning import Table
+from tests.support.world import MENU, World, story
 
 LARGE = {"large": MENU["large"]}
 GREEDY_DAEMON = {"logs": {"Command": ["logs"], "CPU": 1}}
@@ -120,7 +116,8 @@ async def test_a_stop_that_lands_late_does_not_kill_crunch_runs_next_attempt(mon
     await world.until(lambda: world.state("a") is State.LOCKED)
     lands_late(monkeypatch, CrunchRunHost, "stop", HostUnreachable, 110)
 
-    world.pool.stop(world.pool.runs["a"][0], "an operator says so")
+    (run,) = world.pool.runs["a"]
+    world.pool.handle(run.instance, StopWanted(run, "an operator says so"))
 
     await world.wait(1000)
     assert world.state("a") is State.RUNNING
@@ -145,7 +142,7 @@ async def test_one_listing_does_not_show_that_a_dying_vm_has_stopped_running_its
         list_without_it,
         False,
     )
-    world.pool.kill(world.pool.find(machine.vm.id), "an operator says so")
+    world.pool.handle(world.pool.find(machine.vm.id), Killed("an operator says so"))
 
     await world.until(lambda: world.state("a") is State.QUEUED)
     assert machine.destroyed_at
@@ -181,14 +178,14 @@ async def test_the_time_for_which_no_vm_answered_is_not_held_against_one_that_wa
         world.submit(name, vcpus=8)
     await world.running("a", "b")
     held = world.pool.find(world.machine_of("a").vm.id)
-    held.set_idle_behavior(IdleBehavior.HOLD, "an operator says so")
+    world.set_behavior(held.id, IdleBehavior.HOLD, "an operator says so")
     for machine in world.bought:
         machine.reachable = False
     await world.wait(3600)
     world.machine_of("b").reachable = True
     await world.wait(30)
 
-    held.set_idle_behavior(IdleBehavior.RUN, "an operator says so")
+    world.set_behavior(held.id, IdleBehavior.RUN, "an operator says so")
 
     await world.wait(60)
     assert world.machine_of("a").destroyed_at is None
@@ -211,13 +208,13 @@ async def test_a_new_daemon_does_not_take_the_room_of_a_container_that_is_not_de
 
 
 def test_nothing_is_bought_for_a_shape_whose_room_a_new_daemon_has_taken():
-    before, backlog = Chooser(make_settings(InstanceTypes=LARGE)), Backlog()
-    backlog.put(before.choose(Request(8000, GB)), Ticket(-1, 0, "whole", 0.0, ""))
-    after = make_settings(InstanceTypes=LARGE, Dispatch={"Daemons": GREEDY_DAEMON})
+    table = Table("pack", LARGE)
+    table.wait("whole", vcpus=8)
+    table.configure(LARGE, Daemons=GREEDY_DAEMON)
 
-    plan = Planner(after, Chooser(after)).plan(Snapshot(0.0, backlog, []))
+    table.decide()
 
-    assert not plan.actions
+    assert not table.plan.actions
 
 
 @story

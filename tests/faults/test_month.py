@@ -2,19 +2,12 @@
 
 import pytest
 
-from dispatch.placement.pack import demand
 from dispatch.queue.mirror import Mirror
 from tests.faults.bugs import Bug, planted
 from tests.faults.month import SEEDS, run_month
 from tests.faults.scenario import Scenario
 
 DAYS = 0.3
-
-
-@pytest.fixture(autouse=True)
-def few_shapes(monkeypatch):
-    """pack's table of recent shapes would still be filling up, which looks like a leak."""
-    monkeypatch.setattr(demand, "MOST_SHAPES", 4)
 
 
 @pytest.mark.parametrize("mode", SEEDS)

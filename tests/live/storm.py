@@ -9,7 +9,7 @@ from http.client import HTTPException
 from pathlib import Path
 from random import Random
 
-from dispatch.scheduler.executor import OUTPUT_LOST
+from dispatch.backends.native.backend import OUTPUT_LOST
 from tests.live.site import one_type
 from tests.support.loopback import path_on, processes
 from tests.support.service import merged

@@ -125,7 +125,7 @@ def test_hold_resume_drain_and_destroy(tmp_path):
         assert site.started(third, times=2).instance != replacement
 
 
-@pytest.mark.parametrize("task", ["scheduler.accounts.Accounts", "api.pulse.Pulse"])
+@pytest.mark.parametrize("task", ["backends.native.accounts.Accounts", "api.pulse.Pulse"])
 def test_a_task_that_dies_stops_the_service(serve, tmp_path, task):
     module, _, name = task.rpartition(".")
     service, trigger = serve(start=False), tmp_path / "trigger"

@@ -26,15 +26,15 @@ def choose(millicores=1000, daemon=None, **request):
     [("12.9", True), ("12.10.0", True), ("12", True), ("12.10.1", False), ("12.11", False)],
 )
 def test_versions_compare_as_dotted_numbers(wanted, fits):
-    assert bool(choose(gpu=GpuRequest("cuda", wanted, ("7",), 1)).eligible) == fits
+    assert bool(choose(gpu=GpuRequest("cuda", wanted, ("7",), 1)).types.eligible) == fits
 
 
 def test_a_daemon_counts_only_against_the_types_that_it_runs_on():
     only_small = DAEMON | {"InstanceTypes": ["small"]}
 
-    assert choose(2000).eligible[0].name == "small"
-    assert choose(2000, only_small).eligible[0].name == "large"
-    assert choose(16000, only_small).eligible[0].name == "large"
+    assert choose(2000).types.eligible[0].name == "small"
+    assert choose(2000, only_small).types.eligible[0].name == "large"
+    assert choose(16000, only_small).types.eligible[0].name == "large"
 
 
 @pytest.mark.parametrize(
@@ -53,5 +53,5 @@ def test_a_daemon_counts_only_against_the_types_that_it_runs_on():
     ],
 )
 def test_a_refusal_says_what_was_asked_and_what_the_nearest_type_lacks(shape, words):
-    assert not shape.fitting
+    assert not shape.types.fitting
     assert words in shape.error

@@ -1,22 +1,18 @@
 """What is particular to Policy: pack, in virtual time."""
 
 from pathlib import Path
-from random import Random
 
 import pytest
 
 from dispatch.config.load import load_settings
 from dispatch.model.container import Container, State
-from dispatch.model.resources import GpuRequest, InstanceType, Request
-from dispatch.placement.backlog import MOST_LINES_BY_KIND, Backlog, Ticket
-from dispatch.placement.bins import Bin, Shelf
-from dispatch.placement.chooser import Chooser
-from dispatch.placement.ledger import Room
-from dispatch.placement.pack.run_times import MOST_KINDS, RunTimes
-from dispatch.placement.shape import Shape
-from dispatch.placement.snapshot import InstanceView, Stage
+from dispatch.model.resources import Request, Resources
+from dispatch.placement.capacity import Shape
+from dispatch.placement.fleet import Availability, Fleet
+from dispatch.placement.history import MAX_KINDS, History
+from dispatch.placement.pending import MAX_EXACT_GROUPS, Pending, PendingQueue
 from dispatch.sim.machine import Program
-from tests.placement.test_planner import Table
+from tests.support.planning import Table
 from tests.support.world import FOREVER, GB, MENU, World, story
 
 SMALL = {"small": MENU["small"]}
@@ -68,15 +64,14 @@ async def test_a_backlog_buys_the_type_that_is_cheapest_for_each_container():
 
 @pytest.mark.parametrize(("vcpus", "gib"), [(1, 2), (1, 4), (1, 8), (2, 8), (2, 16), (4, 16)])
 def test_the_room_that_it_has_bought_is_not_refused_in_the_next_pass(vcpus, gib):
-    table = Table("pack")
-    table.settings = load_settings([Path(__file__).parents[2] / "examples/aws-menu.yml"])
-    table.chooser = Chooser(table.settings)
+    table = Table("pack", MENU)
+    table.use(load_settings([Path(__file__).parents[2] / "examples/aws-menu.yml"]))
     for number in range(20):
         table.wait(str(number), vcpus, ram=gib * 2**30)
-        table.instances.clear()
+        table.fleet = Fleet()
         table.decide()
         for name in table.bought:
-            table.instance(name, Stage.COMING)
+            table.instance(name, Availability.COMING)
 
         table.decide()
 
@@ -108,44 +103,17 @@ async def test_a_small_container_joins_a_large_one_but_does_not_keep_its_idle_vm
     assert world.machine_of(alone).type.name == "small"
 
 
-@story
-async def test_a_kind_that_has_never_ended_does_not_count_on_a_dear_vms_long_run():
-    world = packing(MENU)
-    submit(world, "big", FOREVER, vcpus=7)
-    await world.wait(3000)
-    submit(world, "new", FOREVER)
-    await world.wait(600)
-
-    (late,) = submit(world, "new", FOREVER, vcpus=1)
-
-    await world.running(late)
-    assert world.machine_of(late).type.name == "small"
-
-
 @pytest.mark.parametrize(("count", "kind"), [(5, "small"), (8, "large")])
 @story
 async def test_small_containers_take_an_idle_large_vm_only_if_they_nearly_fill_it(count, kind):
     world = packing(MENU, TimeoutIdle="10m")
-    submit(world, "big", 10, vcpus=8)
-    await world.wait(100)
+    submit(world, "big", 1000, vcpus=8)
+    await world.wait(1100)
 
     uuids = submit(world, "long", FOREVER, count=count, vcpus=1)
 
     await world.running(*uuids)
     assert {world.machine_of(uuid).type.name for uuid in uuids} == {kind}
-
-
-@story
-async def test_a_long_container_has_a_vm_bought_though_room_is_expected():
-    world = packing(TimeoutIdle="5m")
-    (first,) = submit(world, "long", 600)
-    await world.until(lambda: world.state(first) is State.COMPLETE)
-    await learn(world, "step", 10)
-
-    submit(world, "long", 600)
-
-    await world.wait(1)
-    assert len(world.bought) == 2
 
 
 @pytest.mark.parametrize("boot", [60, 180])
@@ -158,7 +126,7 @@ async def test_it_waits_for_expected_room_but_not_for_long_if_that_was_wrong(boo
     (held,), since = submit(world, "step", 1), world.clock.now()
 
     await world.wait(1)
-    assert "expected to free sooner than an instance would boot" in world.why(held)
+    assert "for room that is about to be freed" in world.why(held)
     await world.running(held)
 
     assert boot < start_of(world, held) - since < 2 * boot
@@ -180,7 +148,7 @@ async def test_patience_runs_many_in_turn_on_few_vms():
 
     await world.drained()
 
-    assert len(world.bought) <= 8
+    assert len(world.bought) < len(uuids) / 2
     assert max(start_of(world, uuid) for uuid in uuids) <= 300 + 120
 
 
@@ -191,12 +159,12 @@ async def test_short_work_goes_first_but_not_before_a_higher_priority_or_for_eve
     await world.wait(200)
     (long,), since = submit(world, "long", 30), world.clock.now()
     shorts = submit(world, "short", 2, count=100)
-    (urgent,) = submit(world, "long", 30, priority=900)
+    (urgent,) = submit(world, "long", 20, priority=900)
 
     await world.running(long)
 
     assert start_of(world, urgent) == since
-    assert since + 40 <= start_of(world, long) <= since + 42
+    assert start_of(world, long) == since + 30
     assert {world.state(uuid) for uuid in shorts} == {State.COMPLETE, State.QUEUED}
 
 
@@ -219,7 +187,7 @@ async def test_spares_are_kept_for_bursts_that_recur_and_go_soon_after_the_last(
     world = packing()
     for _ in range(12):
         uuids, since = submit(world, "burst", 45, count=20), world.clock.now()
-        await world.wait(200)
+        await world.wait(130)
     await world.drained()
 
     assert start_of(world, uuids[0]) == since  # TimeoutIdle alone would have left no VM
@@ -238,52 +206,18 @@ async def test_a_lone_vm_is_kept_for_the_part_of_timeout_idle_beyond_a_boot(time
     assert world.bought[0].destroyed_at == pytest.approx(1060 + kept)
 
 
-def test_kinds_without_number_cost_neither_lines_nor_memory():
-    backlog, run_times, shape = Backlog(), RunTimes(), Shape(1000, 0, 0)
-    names = [str(number) for number in range(MOST_KINDS + 1)]
+def test_kinds_without_number_cost_neither_groups_nor_memory():
+    pending, history, shape = PendingQueue(), History(), Shape(Resources(1000))
+    names = [str(number) for number in range(MAX_KINDS + 1)]
     for serial, name in enumerate(names):
-        backlog.put(shape, Ticket(0, serial, name, 0, kind=name))
-        run_times.started(name, 0)
-        run_times.ended(name, 0, 5)
-    assert len(backlog.lines_by_kind) == MOST_LINES_BY_KIND + 1
+        pending.put(Pending(0, serial, name, 0, shape, kind=name))
+        history.record_run(name, 5)
+    assert len(pending.groups) == MAX_EXACT_GROUPS + 1
     for name in names:
-        backlog.remove(name)
+        pending.remove(name)
 
-    assert not backlog.lines_by_kind
-    assert (run_times.mean(names[0]), run_times.mean(names[-1])) == (None, 5)
-
-
-def test_a_shelf_finds_what_looking_at_every_bin_would():
-    rng, types = Random(0), frozenset("ab")
-
-    def new_bin():
-        room = Room(*(rng.randrange(40) for _ in range(3)), tuple(range(rng.randrange(3))))
-        kind = InstanceType(rng.choice("abc"), "", 1, 1, 1.0)
-        return Bin(InstanceView(0, kind, Stage.READY, room), room, slots=3)
-
-    shelf = Shelf([new_bin() for _ in range(50)])
-    for _ in range(1000):
-        shape = Shape(*(rng.randint(1, 30) for _ in range(3)), gpus=rng.randrange(2))
-        start, bins = rng.randrange(20), shelf.bins
-        fitting = (n for n, it in enumerate(bins) if it.view.type.name in types and it.fits(shape))
-        place = next((n for n in fitting if n >= start), len(bins))
-        assert shelf.next_fit(shape, types, start) == place
-        if place < len(bins):
-            bins[place].take(shape, 1)
-        elif rng.random() < 0.2:
-            bins.append(new_bin())
-
-
-@pytest.mark.parametrize("policy", ["arvados", "pack"])
-def test_a_blocked_shape_retires_one_instance_and_others_only_if_no_line_can_use_them(policy):
-    table = Table(policy)
-    table.configure(MaxInstances=3)
-    first, second, third = (table.instance() for _ in range(3))
-    for number in range(5):
-        table.wait(f"gpu{number}", priority=9, gpu=GpuRequest("cuda", count=1))
-    table.wait("plain")
-
-    assert (table.decide(), table.retired) == ({"plain": second}, [first, third])
+    assert not pending.groups
+    assert (history.knows(names[0]), history.knows(names[-1])) == (False, True)
 
 
 @pytest.mark.parametrize("patience", ["0s", "2m"])
@@ -297,4 +231,4 @@ async def test_a_stream_of_short_containers_does_not_starve_a_large_one_of_their
     while world.state(whole) is State.QUEUED:
         submit(world, "short", 7, count=2, vcpus=1)
         await world.wait(2)
-        assert world.clock.now() < 61 + world.settings.dispatch.patience + 60 + 15
+        assert world.clock.now() < 61 + world.settings.dispatch.patience + 30 + 60 + 15

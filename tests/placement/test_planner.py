@@ -2,12 +2,9 @@
 
 import pytest
 
-from dispatch.model.resources import GpuRequest, Port, Request
-from dispatch.placement.backlog import Backlog, Ticket
-from dispatch.placement.chooser import Chooser
-from dispatch.placement.planner import Planner
-from dispatch.placement.snapshot import Buy, InstanceView, Limits, Retire, Snapshot, Stage, Start
-from tests.support.settings import make_settings
+from dispatch.model.resources import GpuRequest, Port
+from dispatch.placement.fleet import Availability
+from tests.support.planning import Table
 
 TYPES = {
     "medium": {"VCPUs": 4, "RAM": "16GB", "Price": 0.2},
@@ -16,49 +13,9 @@ TYPES = {
 }
 
 
-class Table:
-    """A backlog and some instances, laid out for one pass."""
-
-    def __init__(self, policy):
-        self.policy, self.backlog, self.instances, self.shapes = policy, Backlog(), [], {}
-        self.configure()
-
-    def configure(self, **cloud_vms):
-        self.settings = make_settings(
-            InstanceTypes=TYPES,
-            Containers={"CloudVMs": cloud_vms},
-            Dispatch={"Policy": self.policy},
-        )
-        self.chooser = Chooser(self.settings)
-
-    def wait(self, uuid, vcpus=1, priority=1, **request):
-        shape = self.shapes[uuid] = self.chooser.choose(Request(vcpus * 1000, **request))
-        self.backlog.put(shape, Ticket(-priority, len(self.backlog), uuid, since=0, kind=""))
-
-    def instance(self, name="medium", stage=Stage.READY, busy=0):
-        room = self.chooser.rooms[name]
-        room = room._replace(millicores=room.millicores - busy * 1000)
-        idle_since = 0.0 if stage is Stage.READY and not busy else None
-        kind, key = self.settings.instance_types[name], len(self.instances)
-        self.instances.append(InstanceView(key, kind, stage, room, busy, idle_since=idle_since))
-        return key
-
-    def decide(self, **limits):
-        snapshot = Snapshot(0, self.backlog, self.instances, Limits(**limits))
-        self.plan = Planner(self.settings, self.chooser).plan(snapshot)
-        actions = self.plan.actions
-        self.starts = {it.uuid: it for it in actions if isinstance(it, Start)}
-        self.bought = [it.type.name for it in actions if isinstance(it, Buy)]
-        self.retired = [it.instance for it in actions if isinstance(it, Retire)]
-        return {uuid: start.instance for uuid, start in self.starts.items()}
-
-    def reason(self, uuid):
-        return self.plan.waits[self.shapes[uuid]].reason
-
-
 @pytest.fixture(params=["arvados", "pack"])
 def table(request):
-    return Table(request.param)
+    return Table(request.param, TYPES)
 
 
 def test_room_goes_by_priority_and_then_by_age(table):
@@ -72,21 +29,19 @@ def test_room_goes_by_priority_and_then_by_age(table):
 
 
 def test_room_on_a_booting_instance_is_not_bought_again(table):
-    table.instance(stage=Stage.COMING)
+    table.instance(availability=Availability.COMING)
     table.wait("a", vcpus=2)
     table.wait("b", vcpus=2)
 
     assert (table.decide(), table.bought) == ({}, [])
 
 
-def test_each_container_gets_gpus_of_its_own(table):
+def test_gpus_are_not_shared(table):
     table.instance("gpu")
     for uuid, count in {"a": 1, "b": 2, "c": 1, "d": 1}.items():
         table.wait(uuid, gpu=GpuRequest("cuda", count=count))
 
-    table.decide()
-
-    assert [start.claim.gpus for start in table.starts.values()] == [(0,), (1, 2), (3,)]
+    assert list(table.decide()) == ["a", "b", "c"]
     assert table.bought == ["gpu"]
 
 
@@ -107,7 +62,7 @@ def test_a_container_that_is_not_preemptible_never_runs_on_spot(table):
 
 
 def test_max_running_containers_per_instance(table):
-    table.configure(MaxRunningContainersPerInstance=1)
+    table.configure(TYPES, MaxRunningContainersPerInstance=1)
     vm = table.instance()
     for uuid in "abc":
         table.wait(uuid)
@@ -116,7 +71,7 @@ def test_max_running_containers_per_instance(table):
 
 
 def test_the_first_blocked_container_reserves_one_instance_and_others_use_the_rest(table):
-    table.configure(MaxInstances=2)
+    table.configure(TYPES, MaxInstances=2)
     fuller, _emptier = table.instance(busy=3), table.instance(busy=1)
     table.wait("whole", vcpus=4, priority=9)
     table.wait("a")
@@ -127,7 +82,7 @@ def test_the_first_blocked_container_reserves_one_instance_and_others_use_the_re
 
 
 def test_an_idle_instance_makes_way_for_a_type_that_is_needed(table):
-    table.configure(MaxInstances=1)
+    table.configure(TYPES, MaxInstances=1)
     idle = table.instance()
     table.wait("gpu", priority=9, gpu=GpuRequest("cuda", count=1))
     table.wait("small")
@@ -145,3 +100,13 @@ def test_supervisors_leave_room_for_their_children(table):
     assert table.decide(containers=2, supervisors=1) == {"runner1": vm, "step1": vm}
     assert "SupervisorFraction" in table.reason("runner2")
     assert not table.bought
+
+
+def test_a_blocked_shape_retires_one_instance_and_others_only_if_no_one_can_use_them(table):
+    table.configure(TYPES, MaxInstances=3)
+    first, second, third = (table.instance() for _ in range(3))
+    for number in range(5):
+        table.wait(f"gpu{number}", priority=9, gpu=GpuRequest("cuda", count=1))
+    table.wait("plain")
+
+    assert (table.decide(), table.retired) == ({"plain": second}, [first, third])

@@ -170,7 +170,7 @@ async def test_a_daemon_that_is_taken_out_stops_and_frees_its_room():
 
     (instance,) = world.pool.instances.values()
     assert not world.bought[0].daemons
-    assert len(instance.ledger.claims) == 1
+    assert len(instance.claims) == 1
 
 
 @story

@@ -17,7 +17,7 @@ from dispatch.model.cloud import (
     RateLimited,
 )
 from dispatch.model.container import State
-from dispatch.pool.lifecycle import IdleBehavior
+from dispatch.pool.instance import IdleBehavior
 from tests.support.world import MENU, World, story
 
 SIMILAR = {
@@ -225,7 +225,7 @@ async def test_a_new_vm_at_an_old_address_inherits_nothing():
     (new,) = world.pool.instances.values()
     assert new.host is not old.host
     assert new.secret != old.secret
-    assert len(new.ledger.claims) == 1
+    assert len(new.claims) == 1
 
 
 @story
@@ -298,7 +298,7 @@ async def test_a_refusal_is_told_in_the_cloud_s_words_once_and_does_not_spin(err
 
 
 @story
-async def test_at_quota_nothing_is_ordered_until_an_instance_goes():
+async def test_at_quota_orders_back_off_until_an_instance_goes():
     world = World()
     refusals = refuse_creates(world, QuotaExceeded("no"), lambda _: bool(world.cloud.machines))
     world.submit("first", 100, vcpus=2)
@@ -306,7 +306,7 @@ async def test_at_quota_nothing_is_ordered_until_an_instance_goes():
 
     await world.running("second", within=300)
 
-    assert len(refusals) == 1
+    assert refusals == [0, 60]
 
 
 @story
@@ -376,7 +376,7 @@ async def test_a_held_vm_takes_no_work_and_stays_across_a_restart():
     world.submit("a", 10)
     await world.running("a")
     (instance,) = world.pool.instances.values()
-    instance.set_idle_behavior(IdleBehavior.HOLD, "to look at it")
+    world.set_behavior(instance.id, IdleBehavior.HOLD, "to look at it")
     await world.wait(1)
     await world.kill()
     world.start()
@@ -385,7 +385,7 @@ async def test_a_held_vm_takes_no_work_and_stays_across_a_restart():
     assert world.machine_of("b") is not world.machine_of("a")
     assert list(world.cloud.machines) == [instance.id]
 
-    world.pool.find(instance.id).set_idle_behavior(IdleBehavior.RUN, "done")
+    world.set_behavior(instance.id, IdleBehavior.RUN, "done")
     await world.drained()
 
 
@@ -396,7 +396,7 @@ async def test_a_draining_vm_finishes_its_work_and_goes_at_once():
     await world.running("a")
     (instance,) = world.pool.instances.values()
 
-    instance.set_idle_behavior(IdleBehavior.DRAIN, "maintenance")
+    world.set_behavior(instance.id, IdleBehavior.DRAIN, "maintenance")
     world.submit("b", 10)
     await world.drained()
 

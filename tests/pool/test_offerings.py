@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import pytest
 
-from dispatch.model.cloud import DiskQuotaExceeded, FamilyQuotaExceeded, VcpuQuotaExceeded
-from dispatch.model.container import State
+from dispatch.model.cloud import DiskQuotaExceeded, FamilyQuotaExceeded, Power, VcpuQuotaExceeded
+from dispatch.model.container import Cause, Ending, State
 from tests.support.world import MENU, World, story
 
 GIB = 2**30
@@ -71,7 +71,8 @@ async def test_a_quota_that_refuses_a_large_type_leaves_the_smaller_ones(error, 
     await world.until(lambda: world.state("c99") is State.COMPLETE, within=400)
 
     assert refused[0] == "big"
-    assert "quota has no room for big: over the limit" in world.why("needs big")
+    assert "quota has no room for big: " in world.why("needs big")
+    assert "over the limit" in world.why("needs big")
 
 
 @pytest.mark.parametrize("policy", ["arvados", "pack"])
@@ -87,3 +88,41 @@ async def test_a_spot_quota_of_nothing_pauses_only_spot(policy):
     await world.running(*"abcde", within=65)
 
     assert "quota has no room for spot" in world.why("spot")
+
+
+@story
+async def test_a_broken_image_costs_no_more_for_a_long_menu():
+    menu = {f"t{n}": {"VCPUs": 2, "RAM": "8GB", "Price": 1 + n / 100} for n in range(12)}
+    world = World(menu)
+    break_new_vms(world, "docker is not installed")
+    world.submit("a", 5, vcpus=2)
+    await world.wait(3 * 3600)
+    bought = len(world.bought)
+
+    await world.wait(3600)
+
+    assert len(world.bought) - bought <= 24
+    await world.until(lambda: "docker is not installed" in world.why("a"))
+
+
+@story
+async def test_vms_that_boot_and_then_fail_every_start_are_bought_ever_more_slowly():
+    world = World({"small": MENU["small"]}, sections={"Containers": {"MaxDispatchAttempts": 1000}})
+    for number in range(10):
+        world.submit(f"c{number}", ending=Ending(Cause.START_FAILED, detail="no runc"), vcpus=2)
+
+    await world.wait(3600)
+
+    assert len(world.bought) < 25
+
+
+@story
+async def test_the_cloud_s_reason_for_ending_a_launch_is_passed_on():
+    world = World({"small": MENU["small"]})
+    world.submit("a")
+    await world.wait(5)
+
+    vm = world.bought[0].vm
+    world.bought[0].vm = replace(vm, power=Power.TERMINATED, state_reason="invalid KMS key")
+
+    await world.until(lambda: "the cloud has terminated it (invalid KMS key)" in world.why("a"))

@@ -1,10 +1,10 @@
 """Containers from the queue to their end, over the in-memory adapters."""
 
+from dispatch.backends.native.backend import OUTPUT_LOST
 from dispatch.model.container import Cause, Ending, State
 from dispatch.model.controller import ControllerRefused, ControllerUnavailable
 from dispatch.model.host import HostUnreachable
 from dispatch.model.resources import GpuRequest, Port
-from dispatch.scheduler.executor import OUTPUT_LOST
 from dispatch.sim.host import MemoryHost
 from dispatch.sim.machine import Program
 from tests.support.world import GB, MENU, World, story

@@ -19,6 +19,7 @@ class ArvadosWorld(World):
         super().__init__(types, {"Controller": "arvados"} | (dispatch or {}), False, **cloud_vms)
         dice = Dice(0, Diary())
         dice.calm()
+        dice.seed(0)  # so that a new kind of fault does not change the stories
         self.controller = Arvados(self.settings, lambda *change: None)
         self.cloud.make_machine = partial(CrunchRunMachine, self.controller, dice)
         self.cloud.connect = lambda vm, *_: CrunchRunHost(self.cloud.every_machine[vm.id])

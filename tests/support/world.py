@@ -6,9 +6,11 @@ from contextlib import suppress
 from functools import wraps
 from random import Random
 
+from dispatch.backends.connect import make_backend
 from dispatch.controller import rules
 from dispatch.model.container import Container, State
 from dispatch.model.resources import Request
+from dispatch.pool.events import BehaviorSet
 from dispatch.scheduler.dispatcher import Dispatcher
 from dispatch.sim.cloud import MemoryCloud
 from dispatch.sim.controller import MemoryController
@@ -49,12 +51,13 @@ def story(test):
 class World:
     """Starts a dispatcher. `cloud_vms` are keys of Containers.CloudVMs."""
 
-    def __init__(self, types=MENU, dispatch=None, start=True, **cloud_vms):
+    def __init__(self, types=MENU, dispatch=None, start=True, sections=None, **cloud_vms):
         self.sections = {
             "InstanceTypes": types,
             "Containers": {"CloudVMs": {"MaxInstances": 0} | cloud_vms},
             "Dispatch": {"Policy": "arvados"} | (dispatch or {}),
         }
+        self.sections = merged(self.sections, sections or {})
         self.settings = make_settings(**self.sections)
         self.clock = VirtualClock()
         self.rng = Random(0)
@@ -82,13 +85,11 @@ class World:
 
     def start(self):
         self.dispatcher = Dispatcher(
-            self.settings,
-            self.controller,
+            make_backend(self.settings, self.controller, self.clock),
             self.cloud,
             self.cloud.connect,
             set_id="ours",
             public_key="",
-            clock=self.clock,
             rng=self.rng,
         )
         self.pool = self.dispatcher.pool
@@ -98,6 +99,16 @@ class World:
         self.task.cancel()
         with suppress(asyncio.CancelledError):
             await self.task
+
+    async def restart(self, **sections):
+        """With these sections of the config replaced."""
+        await self.kill()
+        self.sections |= sections
+        self.settings = make_settings(**self.sections)
+        self.start()
+
+    def set_behavior(self, vm_id, behavior, reason="an operator says so"):
+        self.pool.handle(self.pool.find(vm_id), BehaviorSet(behavior, reason))
 
     async def reconfigure(self, **dispatch):
         self.sections = merged(self.sections, {"Dispatch": dispatch})

@@ -26,13 +26,13 @@ def summary(dispatcher: Dispatcher, total: int) -> str:
 def picture(dispatcher: Dispatcher, total: int) -> RenderableType:
     table = Table("VM", "TYPE", "STATE", "vCPUs", "GPUs", "CONTAINERS", box=None, pad_edge=False)
     for instance in dispatcher.pool.instances.values():
-        free, whole = instance.ledger.free(), instance.ledger.empty
+        gpus = instance.type.gpus.count
         table.add_row(
             instance.id or "(ordered)",
             Text(plain(instance.type.name)),
-            instance.state.value,
+            instance.worker_state.value,
             _bar(dispatcher, instance),
-            f"{len(whole.gpus) - len(free.gpus)}/{len(whole.gpus)}" if whole.gpus else "",
+            f"{gpus - len(instance.free_gpus)}/{gpus}" if gpus else "",
             str(len(instance.live_runs)),
         )
     scheduler = dispatcher.scheduler

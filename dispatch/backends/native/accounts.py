@@ -9,21 +9,15 @@ import structlog
 from dispatch.model.clock import Clock
 from dispatch.model.controller import BuiltinController, Charge, ControllerError, Usage
 from dispatch.model.inbox import Inbox
-from dispatch.placement.ledger import share
-from dispatch.pool.instance import Instance
+from dispatch.pool.instance import Delivery, Instance, Run
 from dispatch.pool.pool import Pool
-from dispatch.pool.run import Delivery, Run
+from dispatch.scheduler.backend import price_of
 
 log = structlog.get_logger()
 
 INSTANCES_PER_REQUEST = 25
 INSTANCES_PER_SECOND = 25
-MOST_UNREPORTED = 100_000
-
-
-def price_of(run: Run) -> float:
-    claim = run.process.claim
-    return run.instance.price * share(claim, run.instance.type) if claim else 0.0
+MAX_UNREPORTED = 100_000
 
 
 def charge_of(run: Run) -> Charge:
@@ -38,7 +32,7 @@ class Accounts:
         self._controller = controller
         self._interval = interval
         self._clock = clock
-        self._departed: deque[Usage] = deque(maxlen=MOST_UNREPORTED)
+        self._departed: deque[Usage] = deque(maxlen=MAX_UNREPORTED)
         self._departures = Inbox()
         pool.on_departure = self._note_departure
 

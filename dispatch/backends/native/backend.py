@@ -1,0 +1,163 @@
+"""The built-in controller and our runner as a backend.
+
+The runner never calls a controller, so we report for it. Every attempt has a number, and the runner
+and the controller each ignore a message about an attempt that is over.
+"""
+
+import asyncio
+from dataclasses import dataclass, replace
+from weakref import WeakKeyDictionary
+
+import structlog
+
+from dispatch.backends.native.accounts import Accounts, charge_of
+from dispatch.config.settings import Settings
+from dispatch.model.clock import Clock
+from dispatch.model.container import Attempt, Cause, Ending, State, Status
+from dispatch.model.controller import BuiltinController, ControllerError, Progress
+from dispatch.model.host import HostRefused, Launch
+from dispatch.model.turns import in_turns
+from dispatch.pool.instance import Run
+from dispatch.pool.pool import Pool
+from dispatch.queue.mirror import Entry
+from dispatch.scheduler.backend import Backend, SyncState, price_of
+
+log = structlog.get_logger()
+
+OUTPUT_LOST = "the end of its output could not be read from its instance"
+FEED_RETRY = 1.0
+ABSORBED_AT_ONCE = 200
+
+
+@dataclass(slots=True)
+class _Reported:
+    """How much of a run the controller has."""
+
+    output_size: int = 0
+    ending: bool = False
+
+
+class NativeBackend(Backend):
+    def __init__(self, settings: Settings, controller: BuiltinController, clock: Clock) -> None:
+        super().__init__(settings, controller, clock)
+        self._controller = controller
+        self._reported: WeakKeyDictionary[Run, _Reported] = WeakKeyDictionary()
+
+    def is_current(self, status: Status, run: Run) -> bool:
+        return status.state.held and status.lock_count == run.attempt.number
+
+    def is_up_to_date(self, entry: Entry, moment: float) -> bool:
+        return True  # only our own reports change it
+
+    def may_unlock(self, sync: SyncState) -> bool:
+        return sync.surveyed_at is not None  # the runner would not notice, and would run on
+
+    def may_still_run(self, queued: Status, sync: SyncState) -> bool:
+        return False  # it is queued again only once its process is known to have gone
+
+    def has_news(self, entry: Entry, run: Run) -> bool:
+        has_begun = run.process.started and entry.status.state is State.LOCKED
+        has_output = run.process.output_size > self._reported.get(run, _Reported()).output_size
+        return has_begun or has_output or not run.alive
+
+    def has_reported(self, run: Run) -> bool:
+        return self._reported.get(run, _Reported()).ending
+
+    async def prepare(self, entry: Entry, run: Run) -> Launch:
+        assert run.process.claim
+        job, secrets = await self._controller.job(run.uuid), self.settings.secrets
+        if unknown := [name for name in job.secrets if name not in secrets]:
+            ending = Ending(Cause.UNSATISFIABLE, detail=f"no secret is named {unknown[0]}")
+            await self._send(Progress(job.attempt, ending=ending))
+        given = {name: value for name, value in secrets.items() if name in job.secrets}
+        request, claim = entry.container.request, run.process.claim
+        return Launch(job.attempt, request, claim, price_of(run), job, given)
+
+    async def report(self, run: Run) -> None:
+        """Passes on its output, and then its ending if it has one."""
+        reported = self._reported.setdefault(run, _Reported())
+        while True:
+            process, offset = run.process, reported.output_size
+            output = await _output(run, offset) if offset < process.output_size else b""
+            is_last = not output or offset + len(output) >= process.output_size
+            ending = _ending_of(run) if is_last and process.ending else None
+            if ending and not output and offset < process.output_size:
+                ending = replace(ending, detail=ending.detail or OUTPUT_LOST)
+            # The controller ignores a report that would leave a gap, and its ending with it.
+            at = offset if output else 0
+            charge, digest = charge_of(run), process.image_digest
+            stored = await self._send(
+                Progress(run.attempt, charge, process.started, at, output, ending, digest)
+            )
+            # A chunk that cannot be read, or that the controller will not take, is skipped.
+            reported.output_size = stored if output and stored != offset else process.output_size
+            if ending and stored >= at:
+                reported.ending = True
+                run.instance.log.info(
+                    "container ended",
+                    ContainerUUID=run.uuid,
+                    Cause=ending.cause.value,
+                    ExitCode=ending.exit_code,
+                )
+            if is_last:
+                return
+
+    async def unlock(self, entry: Entry) -> None:
+        """A plain unlock that landed late would undo the next lock. A report names its attempt."""
+        if entry.status.priority:
+            await self._end(entry, Ending(Cause.START_FAILED, detail="unlocked before it started"))
+        else:
+            await self._end(entry, Ending(Cause.CANCELLED, detail="cancelled on request"))
+
+    async def give_up(self, entry: Entry, reason: str) -> None:
+        await self._end(entry, Ending(Cause.VM_LOST, detail=reason))
+
+    def did_start(self, entry: Entry | None, run: Run) -> bool | None:
+        if run.process.started:
+            return True
+        failed = run.process.ending and run.process.ending.cause is Cause.START_FAILED
+        return False if failed and not run.stop_reason else None
+
+    async def follow_queue(self) -> None:
+        """The controller tells of each change as it happens, however long the queue."""
+        cursor = ""
+        while True:
+            try:
+                with self.mirror.reading() as reading:
+                    records, cursor = await self._controller.changes(cursor)
+                    async for piece in in_turns(records, ABSORBED_AT_ONCE):
+                        for status, container in piece:
+                            self.mirror.absorb(reading, status, container)
+            except ControllerError as error:
+                log.debug("cannot follow the queue", error=str(error))  # the polls warn of it
+                await asyncio.sleep(FEED_RETRY)
+
+    async def record_usage(self, pool: Pool) -> None:
+        interval = self.settings.containers.cloud_vms.poll_interval
+        await Accounts(pool, self._controller, interval, self.clock).run()
+
+    async def _end(self, entry: Entry, ending: Ending) -> None:
+        attempt = Attempt(entry.status.uuid, entry.status.lock_count or 0)
+        await self._send(Progress(attempt, ending=ending))
+
+    async def _send(self, progress: Progress) -> int:
+        status, output_size = await self._controller.report(progress)
+        self.mirror.record(status)
+        return output_size
+
+
+async def _output(run: Run, offset: int) -> bytes:
+    if not (run.on_vm and run.instance.host):
+        return b""
+    try:
+        return await run.instance.host.output(run.attempt, offset)
+    except HostRefused as error:
+        run.instance.log.warning("output is lost", ContainerUUID=run.uuid, error=str(error))
+        return b""
+
+
+def _ending_of(run: Run) -> Ending | None:
+    ending = run.process.ending
+    if ending and ending.cause is Cause.CANCELLED and run.stop_reason:
+        return replace(ending, detail=run.stop_reason)
+    return ending

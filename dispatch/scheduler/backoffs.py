@@ -1,0 +1,93 @@
+"""Which containers must wait before they are tried again, and why."""
+
+import asyncio
+from dataclasses import dataclass
+
+from dispatch.model.backoff import Backoff
+from dispatch.model.clock import Clock
+from dispatch.model.inbox import Inbox
+from dispatch.queue.mirror import Entry
+
+MAX_START_PAUSE = 300.0
+# An outage is forgotten after this, in case the container that tests it cannot be placed.
+OUTAGE_MEMORY = 2 * MAX_START_PAUSE
+
+
+@dataclass(slots=True)
+class _Outage:
+    """A service that an image needs, such as its registry, is down."""
+
+    canary: str  # the one container that keeps trying
+    reason: str
+    until: float
+    waiting: dict[str, None]
+
+
+class Backoffs:
+    """Puts a container into `changes` when its pause is over."""
+
+    def __init__(self, changes: Inbox, clock: Clock) -> None:
+        self._changes = changes
+        self._clock = clock
+        self._starts: dict[str, Backoff] = {}  # until it may be started again
+        self._operations: dict[str, Backoff] = {}  # until anything may be done about it again
+        self._outages: dict[str, _Outage] = {}  # by image
+
+    def why_not_start(self, entry: Entry) -> str:
+        """Blank if it may be started."""
+        uuid, now = entry.status.uuid, self._clock.now()
+        outage = self._outages.get(entry.container.request.image)
+        if outage and outage.canary != uuid:
+            outage.waiting[uuid] = None
+            return outage.reason
+        pause = self._starts.get(uuid)
+        return pause.reason if pause and pause.active(now) else ""
+
+    def may_operate(self, uuid: str) -> bool:
+        pause = self._operations.get(uuid)
+        return not (pause and pause.active(self._clock.now()))
+
+    def start_failed(self, uuid: str, reason: str) -> None:
+        pause = self._starts.setdefault(uuid, Backoff(1, MAX_START_PAUSE))
+        self._fail(uuid, pause, f"waiting to try again, since {reason}")
+
+    def service_failed(self, entry: Entry, reason: str) -> bool:
+        """The image's other containers wait, and so buy nothing. Returns whether this is news."""
+        uuid, image = entry.status.uuid, entry.container.request.image
+        is_news = image not in self._outages
+        outage = self._outages.setdefault(image, _Outage(uuid, "", 0, {}))
+        outage.reason = f"waiting to try again, since {reason}"
+        outage.until = self._clock.now() + OUTAGE_MEMORY
+        asyncio.get_running_loop().call_at(outage.until, self._expire, image, outage.until)
+        self.start_failed(uuid, reason)
+        return is_news
+
+    def service_works(self, image: str) -> None:
+        if outage := self._outages.pop(image, None):
+            for uuid in outage.waiting:
+                self._changes.add(uuid)
+
+    def operation_failed(self, uuid: str, error: str) -> bool:
+        """Returns whether the error differs from the last."""
+        pause = self._operations.setdefault(uuid, Backoff(0.5, 30))
+        is_news = error != pause.reason
+        self._fail(uuid, pause, error)
+        return is_news
+
+    def operation_succeeded(self, uuid: str) -> None:
+        self._operations.pop(uuid, None)
+
+    def forget(self, uuid: str) -> None:
+        self._starts.pop(uuid, None)
+        self._operations.pop(uuid, None)
+        for image in [image for image, it in self._outages.items() if it.canary == uuid]:
+            self.service_works(image)
+
+    def _expire(self, image: str, until: float) -> None:
+        if image in self._outages and self._outages[image].until == until:
+            self.service_works(image)
+
+    def _fail(self, uuid: str, pause: Backoff, reason: str) -> None:
+        pause.fail(self._clock.now(), reason)
+        # A timer may fire a little early, when the pause would still seem to be on.
+        asyncio.get_running_loop().call_at(pause.until + 1e-3, self._changes.add, uuid)
