@@ -1,13 +1,19 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test soak lint seeds
+.PHONY: demo test test-vm soak lint seeds
 
 demo: .venv/installed
 	$(BIN)/dispatch demo
 
 test: lint
 	$(BIN)/pytest -n 3 --dist loadgroup $(PYTEST_ARGS)
+
+test-vm: build/vm/disk
+	$(BIN)/pytest -x -v --durations=0 tests/vm/test_real_vm.py $(PYTEST_ARGS)
+
+build/vm/disk: tests/vm/build_image.sh .venv/installed-for-tests
+	tests/vm/build_image.sh build/vm
 
 soak: .venv/installed-for-tests
 	$(BIN)/python benchmarks/soak.py

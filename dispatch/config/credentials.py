@@ -139,7 +139,7 @@ def _generate(path: Path) -> None:
 
 
 def create_whole(path: Path, text: str) -> None:
-    """With mode 0600, lasting through a power cut. If two processes race, the first one's stays."""
+    """Writes the file durably, with mode 0600. If two processes race, the first one wins."""
     with tempfile.NamedTemporaryFile("w", dir=path.parent) as draft:
         draft.write(text)
         draft.flush()
