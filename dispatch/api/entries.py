@@ -2,15 +2,14 @@
 
 import heapq
 from collections.abc import Iterable, Iterator
-from datetime import timedelta
+from datetime import UTC, timedelta
 from itertools import chain
 from typing import Any
 
-from dispatch.backends.arvados.records import record_of
 from dispatch.config.arvados_sections import keys_of
-from dispatch.model.container import State
+from dispatch.model.container import Container, State, Status
 from dispatch.model.host import Phase
-from dispatch.model.resources import Claim, Resources
+from dispatch.model.resources import Claim, GpuRequest, Resources
 from dispatch.pool.instance import Instance, Run
 from dispatch.queue.mirror import Entry
 from dispatch.scheduler.dispatcher import Dispatcher
@@ -60,6 +59,54 @@ def container_entry(dispatcher: Dispatcher, entry: Entry) -> Json:
         "scheduling_status": dispatcher.scheduler.explain(uuid),
         "phase": dispatcher.scheduler.phase(uuid),
         "instance": runs[-1].instance.id if runs else "",
+    }
+
+
+def record_of(status: Status, container: Container) -> Json:
+    """As Arvados would show it, from what the model keeps. Its tmp mounts appear as one."""
+    request = container.request
+    whole_vcpus, fraction = divmod(request.millicores, 1000)
+    created_at = container.created_at
+    extras = {
+        "revision": status.revision,
+        "name": container.name,
+        "batch": container.batch,
+        "ports": [str(port) for port in sorted(request.ports)],
+        "avoid_stopping": request.avoid_stopping,
+    }
+    return {
+        "uuid": status.uuid,
+        "state": status.state.value,
+        "priority": status.priority,
+        "locked_by_uuid": status.locked_by,
+        "lock_count": status.lock_count or 0,
+        "created_at": created_at and created_at.astimezone(UTC).isoformat().replace("+00:00", "Z"),
+        "container_image": request.image,
+        "mounts": {"/tmp": {"kind": "tmp", "capacity": request.scratch}} if request.scratch else {},
+        "runtime_constraints": {
+            # Go refuses 2.0 for an integer.
+            "vcpus": request.millicores / 1000 if fraction else whole_vcpus,
+            "ram": request.ram,
+            "keep_cache_ram": request.keep_cache_ram,
+            "keep_cache_disk": request.keep_cache_disk,
+            "gpu": _gpu_record(request.gpu),
+        },
+        "scheduling_parameters": {
+            "preemptible": request.preemptible,
+            "supervisor": request.supervisor,
+        },
+        **{key: value for key, value in extras.items() if value},
+    }
+
+
+def _gpu_record(gpu: GpuRequest) -> Json:
+    return {
+        "stack": gpu.stack,
+        "driver_version": gpu.driver_version or "",
+        "hardware_target": list(gpu.hardware_targets or ()),
+        "device_count": gpu.count,
+        "vram": gpu.vram,
+        **({"any_device": True} if gpu != GpuRequest() and gpu.hardware_targets is None else {}),
     }
 
 

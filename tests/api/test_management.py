@@ -175,6 +175,20 @@ async def test_hold_run_drain_and_kill(served):
     await world.until(lambda: "vm-1" not in world.cloud.machines, 60)
 
 
+@pytest.mark.parametrize("action", ["hold", "run"])
+async def test_an_instance_that_is_leaving_cannot_be_kept(served, action):
+    world = await served()
+    world.submit("c")
+    await world.running("c")
+    world.cloud.destroy = lambda vm_id: asyncio.Event().wait()
+    await post(world, "instances/kill?instance_id=vm-1")
+
+    status, body = await post(world, f"instances/{action}", instance_id="vm-1")
+
+    assert status == 409
+    assert b"already shutting down" in body
+
+
 async def test_a_killed_container_ends_and_its_neighbour_goes_on(served):
     world = await served(dispatch={"Policy": "pack"})
     world.submit("c")

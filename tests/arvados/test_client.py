@@ -230,18 +230,16 @@ async def test_each_503_in_a_row_doubles_the_pause_before_any_request(arvados, c
     assert times[4] <= client.overloaded_at <= times[5]
 
 
-async def test_a_quarter_of_the_controllers_limit_is_in_flight_and_a_long_poll(arvados):
+async def test_a_quarter_of_the_controllers_limit_is_in_flight(arvados):
     uuids = [arvados.add() for _ in range(20)]
     arvados.gate.clear()
     async with connect(arvados.url, API={"MaxConcurrentRequests": 12}) as client:
         locks = asyncio.gather(*map(client.lock, uuids))
         await eventually(lambda: arvados.in_flight >= 3)
-        poll = asyncio.create_task(client.request("GET", "containers", long_poll=True))
-        await eventually(lambda: any(call.verb == "GET" for call in arvados.calls))
         arvados.gate.set()
-        await asyncio.gather(locks, poll)
+        await locks
 
-    assert arvados.most_in_flight == 4
+    assert arvados.most_in_flight == 3
 
 
 async def test_a_silent_controller_ends_in_an_error(arvados, client):

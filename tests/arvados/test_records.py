@@ -6,7 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dispatch.backends.arvados.records import MalformedRecord, container_of, record_of, status_of
+from dispatch.api.entries import record_of
+from dispatch.backends.arvados.records import MalformedRecord, container_of, status_of
 from dispatch.model.container import Container, State, Status
 from dispatch.model.resources import GpuRequest, Port, Request
 

@@ -34,7 +34,7 @@ class ArvadosClient(Transport):
     )
 
     def __init__(self, url: str, token: str, settings: Settings, clock: Clock) -> None:
-        limit = 0 if settings.standalone else settings.api.max_concurrent_requests
+        limit = settings.api.max_concurrent_requests
         in_flight = max(1, limit // 4) if limit else MAX_IN_FLIGHT
         super().__init__(url, token, clock, in_flight, settings.tls.insecure)
         self._identity = ""

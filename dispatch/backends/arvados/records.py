@@ -1,4 +1,4 @@
-"""Container records in Arvados's JSON form, to the model and back.
+"""Container records in Arvados's JSON form, read into the model.
 
 As in Arvados, a field that is missing or null has its zero value.
 """
@@ -67,54 +67,6 @@ def container_of(record: object) -> Container:
         return Container(uuid, request, _created_at(record), name, batch, kind)
     except MalformedRecord as error:
         return Container(uuid, fault=str(error))
-
-
-def record_of(status: Status, container: Container) -> dict[str, Any]:
-    """What the model keeps of a record. Its tmp mounts appear as one."""
-    request = container.request
-    whole_vcpus, fraction = divmod(request.millicores, 1000)
-    created_at = container.created_at
-    extras = {
-        "revision": status.revision,
-        "name": container.name,
-        "batch": container.batch,
-        "ports": [str(port) for port in sorted(request.ports)],
-        "avoid_stopping": request.avoid_stopping,
-    }
-    return {
-        "uuid": status.uuid,
-        "state": status.state.value,
-        "priority": status.priority,
-        "locked_by_uuid": status.locked_by,
-        "lock_count": status.lock_count or 0,
-        "created_at": created_at and created_at.astimezone(UTC).isoformat().replace("+00:00", "Z"),
-        "container_image": request.image,
-        "mounts": {"/tmp": {"kind": "tmp", "capacity": request.scratch}} if request.scratch else {},
-        "runtime_constraints": {
-            # Go refuses 2.0 for an integer.
-            "vcpus": request.millicores / 1000 if fraction else whole_vcpus,
-            "ram": request.ram,
-            "keep_cache_ram": request.keep_cache_ram,
-            "keep_cache_disk": request.keep_cache_disk,
-            "gpu": _gpu_record(request.gpu),
-        },
-        "scheduling_parameters": {
-            "preemptible": request.preemptible,
-            "supervisor": request.supervisor,
-        },
-        **{key: value for key, value in extras.items() if value},
-    }
-
-
-def _gpu_record(gpu: GpuRequest) -> dict[str, Any]:
-    return {
-        "stack": gpu.stack,
-        "driver_version": gpu.driver_version or "",
-        "hardware_target": list(gpu.hardware_targets or ()),
-        "device_count": gpu.count,
-        "vram": gpu.vram,
-        **({"any_device": True} if gpu != _NO_GPU and gpu.hardware_targets is None else {}),
-    }
 
 
 @lru_cache(maxsize=4096)

@@ -3,7 +3,6 @@
 import asyncio
 import json
 from collections.abc import Mapping
-from contextlib import nullcontext
 from http import HTTPStatus
 from typing import Any, Self
 from urllib.parse import urlencode, urljoin
@@ -42,7 +41,7 @@ class Transport:
         self._clock = clock
         self._slots = asyncio.Semaphore(in_flight)
         self._tls = client_context() if url.lower().startswith("https:") and not insecure else False
-        self._overloaded_at: float | None = None
+        self.overloaded_at: float | None = None
         self._backoff = Backoff(MIN_PAUSE, MAX_PAUSE)
 
     async def __aenter__(self) -> Self:
@@ -58,47 +57,38 @@ class Transport:
     async def __aexit__(self, *_: object) -> None:
         await self._session.close()
 
-    @property
-    def overloaded_at(self) -> float | None:
-        return self._overloaded_at
-
     async def request(
         self,
         method: str,
         path: str,
         params: Mapping[str, object] | None = None,
         *,
-        body: object = None,
-        long_poll: bool = False,
         timeout: float = TIMEOUT,
         max_reply: int = MAX_REPLY,
     ) -> dict[str, Any]:
         """The JSON object that `path` answers, from /arvados/v1/. Raises only ControllerError.
 
-        `params` are form-encoded, with lists and objects as JSON; `body` is sent as JSON.
-        A GET is tried again, unless it is a `long_poll`, which also takes no slot in flight.
+        `params` are form-encoded, with lists and objects as JSON. A GET is tried again.
         `timeout` covers it all.
         """
         retrying = tenacity.AsyncRetrying(
             retry=tenacity.retry_if_exception(_worth_retrying),
-            stop=tenacity.stop_after_attempt(
-                READ_ATTEMPTS if method == "GET" and not long_poll else 1
-            ),
+            stop=tenacity.stop_after_attempt(READ_ATTEMPTS if method == "GET" else 1),
             wait=tenacity.wait_random_exponential(MIN_PAUSE),
             reraise=True,
         )
         call = f"{method} {path}"
-        message = _message(method, urljoin(self._base, path), params or {}, body)
+        message = _message(method, urljoin(self._base, path), params or {})
         try:
             async with asyncio.timeout(timeout):
-                return await retrying(self._exchange, call, message, long_poll, max_reply)
+                return await retrying(self._exchange, call, message, max_reply)
         except TimeoutError:
             raise ControllerUnavailable(f"{call}: no answer in {timeout:g}s") from None
 
     async def _exchange(
-        self, call: str, message: Mapping[str, Any], long_poll: bool, max_reply: int
+        self, call: str, message: Mapping[str, Any], max_reply: int
     ) -> dict[str, Any]:
-        async with nullcontext() if long_poll else self._slots:
+        async with self._slots:
             if self._backoff.active(now := self._clock.now()):
                 await asyncio.sleep(self._backoff.until - now)
             try:
@@ -119,7 +109,7 @@ class Transport:
     def _note_load(self, status: int) -> None:
         now = self._clock.now()
         if status == HTTPStatus.SERVICE_UNAVAILABLE:
-            self._overloaded_at = now
+            self.overloaded_at = now
             self._backoff.fail(now)
         elif not self._backoff.active(now):
             self._backoff.succeed()
@@ -160,13 +150,11 @@ def _worth_retrying(error: BaseException) -> bool:
     return isinstance(error, ControllerUnavailable) and not isinstance(error, ReplyTooLarge)
 
 
-def _message(method: str, url: str, params: Mapping[str, object], body: object) -> dict[str, Any]:
+def _message(method: str, url: str, params: Mapping[str, object]) -> dict[str, Any]:
     fields = {
         key: value if isinstance(value, str) else json.dumps(value, separators=(",", ":"))
         for key, value in params.items()
     }
-    if body is not None:
-        return {"method": method, "url": url, "params": fields, "json": body}
     if method != "GET":
         return {"method": method, "url": url, "data": aiohttp.FormData(fields)}
     if len(urlencode(fields)) < MAX_QUERY:
