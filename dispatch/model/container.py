@@ -9,6 +9,8 @@ from typing import Literal, NamedTuple
 
 from dispatch.model.resources import Request
 
+MAX_EXECUTORS = 100
+
 
 class State(StrEnum):
     QUEUED = "Queued"
@@ -60,6 +62,30 @@ class Attempt(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
+class Executor:
+    """One of the commands that a TES task runs in order."""
+
+    image: str
+    command: Sequence[str]
+    workdir: str = ""
+    environment: Mapping[str, str] = field(default_factory=dict, repr=False)
+    stdin: str = ""  # these three are paths in the container
+    stdout: str = ""
+    stderr: str = ""
+    ignore_error: bool = False  # whatever its exit code, it counts as a success
+
+
+@dataclass(frozen=True, slots=True)
+class ExecutorRun:
+    """An executor that has ended."""
+
+    started_at: float  # seconds since 1970, by the VM's clock
+    finished_at: float
+    exit_code: int
+    offset: int  # at which its part of the attempt's output begins
+
+
+@dataclass(frozen=True, slots=True)
 class Job:
     """What our runner needs to run a container of the built-in controller."""
 
@@ -77,6 +103,7 @@ class Job:
     use_entrypoint: bool = False  # `command`, which may be empty, goes to the image's entrypoint
     shm: int | None = None  # the size of /dev/shm in bytes; None: as large as its RAM
     pull: Literal["missing", "always"] = "missing"
+    executors: tuple[Executor, ...] = ()  # if there are any, they run in place of `command`
 
 
 class Cause(StrEnum):

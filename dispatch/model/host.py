@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import Protocol
 
 from dispatch.model.cloud import Price, Vm
-from dispatch.model.container import Attempt, Ending, Job
+from dispatch.model.container import Attempt, Ending, ExecutorRun, Job
 from dispatch.model.resources import Claim, InstanceType, Request
 
 
@@ -44,6 +44,7 @@ class Process:
     ending: Ending | None = None  # set once it has exited
     stuck: bool = False  # it has outlived SIGKILL
     image_digest: str = ""  # such as sha256:..., once the image is on the VM
+    executors: tuple[ExecutorRun, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)

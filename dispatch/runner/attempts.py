@@ -46,6 +46,7 @@ def describe(name: str, known: Record, output_size: int) -> Json:
         "ending": Ending(*known.ending)._asdict() if known.exited and known.ending else None,
         "stuck": known.stuck and not known.exited,
         "image_digest": known.image_digest,
+        "executors": [run for run in known.executors if "exit_code" in run],
     }
 
 

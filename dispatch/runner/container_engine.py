@@ -48,6 +48,9 @@ class Container(Workload):
         self._engine.wait = loop.wait_for
         self._name = container_name(directory)
         self._notes_file = directory / "container"
+        self._forget()
+
+    def _forget(self) -> None:
         self._notes: Json = {}
         self._created = False  # true as soon as we have asked for that
         self._signalled = False  # by us
@@ -255,7 +258,16 @@ class Container(Workload):
     def ending(self) -> Ending:
         return self._ending or Ending("vm_lost", None, "it was never created")
 
+    def reset(self) -> None:
+        self._remove_container()
+        self._forget()
+        super().reset()
+
     def remove(self) -> None:
+        self._remove_container()
+        super().remove()
+
+    def _remove_container(self) -> None:
         if self._created:
             with suppress(EngineDown, EngineError):
                 self._through_a_restart(partial(self._engine.remove, self._name))
@@ -264,7 +276,6 @@ class Container(Workload):
         with suppress(OSError):
             self._notes_file.unlink()
         remove_tree(self.directory / "auth")  # where release 0.1 kept a login during a pull
-        super().remove()
 
     def _through_a_restart(
         self, action: Callable[[], T], unwanted: Callable[[], bool] = lambda: False

@@ -6,6 +6,7 @@ and the supervisor both write, and it still works on a full disk, in the block t
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -32,6 +33,8 @@ class Record(NamedTuple):
     launched: bool = False  # from here on, its command may have run
     started: float | None = None
     main: list[Any] | None = None  # the Identity of its first process
+    ignore_errors: Sequence[bool] = ()  # one for each executor, if it has any
+    executors: Sequence[Json] = ()  # the runs of those that have been launched
     cancelled: bool = False
     stopping: float | None = None  # when TERM was sent
     stuck: bool = False

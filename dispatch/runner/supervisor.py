@@ -6,16 +6,17 @@ import errno
 import math
 import signal
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from . import record
+from . import executors, record
 from .daemon_files import unready_daemons
 from .detach import Fifos
 from .engines import await_stop, kill, make_workload
 from .event_loop import EventLoop
-from .files import flush
+from .files import flush, size_of
 from .output import CappedOutput
 from .processes import BOOT, Identity
 from .record import Ending
@@ -28,6 +29,7 @@ FLUSH_AFTER = 5.0
 SHUTDOWN_GRACE = 0.5
 REAPING_GRACE = 2.0  # for the session to note the status of a container that it inherited
 
+SUCCEEDED = Ending("exit", 0)
 CANCELLED = Ending("cancelled", None, "stopped by the dispatcher")
 REBOOTED = Ending("vm_lost", None, "the VM rebooted")
 CORRUPT = Ending("vm_lost", None, "its record on the VM is corrupt")
@@ -59,8 +61,33 @@ class Supervisor:
         self._workload = make_workload(vm, self._record.engine or vm.engine, directory, self._loop)
 
     def run(self, spec: Json) -> Ending:
+        return self._run_executors(spec) if spec.get("executors") else self._run_command(spec)
+
+    def _run_executors(self, spec: Json) -> Ending:
+        first, *later = specs = executors.specs_of(spec)
+        self._note(ignore_errors=[each["ignore_error"] for each in specs])
+        ending = self._end_executor(self._run_command(first, later))
+        for each in later:
+            if ending != SUCCEEDED:
+                break
+            self._workload.reset()
+            # Its image was fetched before the first began.
+            ending = self._end_executor(self._run_command({**each, "pull": "missing"}))
+        return ending
+
+    def _end_executor(self, ending: Ending) -> Ending:
+        runs, ignore_errors = self._record.executors, self._record.ignore_errors
+        if not runs or "exit_code" in runs[-1]:  # it was never launched
+            return ending
+        self._loop.copy_output()
+        self._note(executors=executors.ended(runs, ending))
+        self._loop.notify()
+        number = len(runs)
+        return executors.outcome(ending, number, len(ignore_errors), ignore_errors[number - 1])
+
+    def _run_command(self, spec: Json, later: Sequence[Json] = ()) -> Ending:
         try:
-            self._launch(spec)
+            self._launch(spec, later)
         except NotStarted as failure:
             ending = failure.ending
         except OSError as error:
@@ -73,15 +100,23 @@ class Supervisor:
         self._kill()
         if ending.cause == "exit":  # as in a shell, this counts as a run of the command
             self._output.write(f"dispatch: {ending.detail}\n".encode(errors="replace"))
-            self._note(started=time.monotonic())
+            self._note(started=self._record.started or time.monotonic())
         return self._interruption() or ending
 
-    def _launch(self, spec: Json) -> None:
-        self._workload.prepare(spec, lambda: self._interruption() is not None)
-        self._await_daemons(self._record.accepted + spec["start_timeout"])
-        record.add(self._directory, launched=True, image_digest=self._workload.image_digest)
+    def _launch(self, spec: Json, later: Sequence[Json]) -> None:
+        # The images of later executors too, so that a bad one is found before any work is done.
+        for each in (*later, spec):
+            self._workload.prepare(each, lambda: self._interruption() is not None)
+        if self._record.started is None:
+            self._await_daemons(self._record.accepted + spec["start_timeout"])
+            record.add(self._directory, launched=True, image_digest=self._workload.image_digest)
+        elif reason := self._interruption():
+            raise NotStarted.of(reason)
+        if self._record.ignore_errors:
+            offset = size_of(self._vm.output(self._directory.name))
+            self._note(executors=executors.begun(self._record.executors, offset), main=None)
         self._workload.start(spec)
-        self._note(started=time.monotonic(), main=self._workload.main)
+        self._note(started=self._record.started or time.monotonic(), main=self._workload.main)
         self._loop.notify()
 
     def _await_daemons(self, deadline: float) -> None:
@@ -106,9 +141,12 @@ class Supervisor:
         if before.boot and not before.launched:
             self._kill()
             return self._interruption() or NEVER_LAUNCHED
+        if before.ignore_errors and not executors.last_is_running(before):
+            self._kill()
+            return self._interruption() or executors.REST_FORGOTTEN
         if before.boot and before.started is None:
             self._note(started=time.monotonic())
-        ending = self._follow()
+        ending = self._end_executor(self._follow())
         return ending if before.boot else CORRUPT
 
     def _follow(self) -> Ending:

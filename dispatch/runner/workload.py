@@ -71,6 +71,10 @@ class Workload(ABC):
     @abstractmethod
     def ending(self) -> Ending: ...
 
+    def reset(self) -> None:
+        """Lets another command start in the same scratch, once this one has gone."""
+        self.child = None
+
     def remove(self) -> None:
         remove_tree(self.scratch)
 

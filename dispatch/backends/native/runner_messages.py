@@ -4,14 +4,14 @@ import base64
 import math
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import PurePosixPath
 
 from pydantic import TypeAdapter, ValidationError
 
 from dispatch.backends.native.runner_package import DIRECTORY
 from dispatch.config.settings import Settings
-from dispatch.model.container import Attempt, Job
+from dispatch.model.container import MAX_EXECUTORS, Attempt, ExecutorRun, Job
 from dispatch.model.host import (
     Daemon,
     DaemonStatus,
@@ -29,6 +29,7 @@ from dispatch.runner.wire import ENGINE_TIMEOUT, OUTPUT_PIECE, Json
 
 MAX_ENTRIES = 20_000
 MAX_TEXT = 1000
+YEAR_3000 = 32_503_680_000
 
 _REPORT = TypeAdapter(Report)
 _DIGEST = re.compile(r"[\w:+.-]{0,200}", re.ASCII)
@@ -66,6 +67,7 @@ def container_spec(launch: Launch, job: Job, settings: Settings) -> Json:
         "use_entrypoint": job.use_entrypoint,
         "shm": job.shm,
         "pull": job.pull,
+        "executors": [asdict(it) | {"role": _role_for(it.image, settings)} for it in job.executors],
         "time_limit": job.time_limit,
         "start_timeout": settings.dispatch.start_timeout,
         "stop_timeout": stop_timeout,
@@ -158,6 +160,8 @@ def _checked_process(process: Process) -> Process:
         and math.isfinite(process.seconds)
         and _in_range(process.seconds, process.output_size)
         and _DIGEST.fullmatch(process.image_digest)
+        and len(process.executors) <= MAX_EXECUTORS
+        and all(map(_is_possible, process.executors))
         and (process.claim is None or _is_valid(process.claim))
         and (ending is None or 0 <= (ending.exit_code or 0) <= 255)
     ):
@@ -176,6 +180,11 @@ def _checked_daemon(daemon: DaemonStatus) -> DaemonStatus:
         rejected_version=_text(daemon.rejected_version),
         detail=_text(daemon.detail),
     )
+
+
+def _is_possible(run: ExecutorRun) -> bool:
+    has_dates = all(0 <= time < YEAR_3000 for time in (run.started_at, run.finished_at))
+    return has_dates and 0 <= run.exit_code <= 255 and _in_range(run.offset)
 
 
 def _is_valid(claim: Claim) -> bool:
