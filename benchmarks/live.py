@@ -3,6 +3,7 @@
 import json
 import re
 import time
+import timeit
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, contextmanager
 from http.client import HTTPConnection
@@ -48,6 +49,18 @@ def wait_for(condition: Callable[[], object], what: str, pause: float = 0.005) -
         if time.monotonic() > deadline:
             raise SystemExit(f"gave up waiting for {what}")
         time.sleep(pause)
+
+
+def follow(count: Callable[[], float], goal: float, what: str) -> None:
+    """Waits for as long as the count keeps rising."""
+    while (so_far := count()) < goal:
+        wait_for(lambda: time.sleep(2) or count() > so_far, f"{what} to pass {so_far:g}")
+
+
+def yardstick() -> float:
+    """In CPU time, so that a busy machine cannot flatter a ratio to it."""
+    timer = timeit.Timer("sum(i*i for i in range(10**7))", timer=time.process_time)
+    return min(timer.repeat(repeat=3, number=1))
 
 
 def call(url: str, body: bytes | None = None, token: str = MANAGEMENT_TOKEN) -> bytes | None:

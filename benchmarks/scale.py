@@ -1,6 +1,7 @@
-"""The longest stall and the peak memory of `serve`, with 100,000 queued and 1,000 VMs at work.
+"""The longest stall and the peak memory of `serve`, with a long queue and a large pool at work.
 
 python -m benchmarks.scale
+python -m benchmarks.scale --queued 1000000 --vms 10000 --megabytes 1500 [--postgres]
 """
 
 import json
@@ -11,21 +12,20 @@ import signal
 import socket
 import sys
 import time
-import timeit
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from itertools import cycle
 from pathlib import Path
 from random import Random
-from typing import TextIO
+from typing import NamedTuple, TextIO
 
-from benchmarks import emulated_runner, live, timed_dispatch
+import click
+
+from benchmarks import crowd, emulated_runner, live, timed_dispatch
+from tests.support.postgres import postgres_server
 from tests.support.service import Service
 
-QUEUED = 100_000
-SUBMITTED = 120_000  # enough for as many to be still queued at the end
-VMS = 1000
-VCPUS = 16
+IN_A_SUBMISSION = 250_000
 STEADY_SECONDS = 45
 # What an open dashboard and an eager Prometheus ask for in two seconds.
 WATCHED = (
@@ -34,13 +34,26 @@ WATCHED = (
 )
 
 
-def containers() -> Iterator[dict]:
-    rng = Random(0)
-    for number in range(SUBMITTED):
+class Load(NamedTuple):
+    queued: int
+    vms: int
+    real_vms: int
+    vcpus: int
+
+    def submissions(self) -> Iterator[bytes]:
+        total = self.queued + self.vms * self.vcpus  # as many are then still queued at the end
+        for start in range(0, total, IN_A_SUBMISSION):
+            numbers = range(start, min(start + IN_A_SUBMISSION, total))
+            yield live.json_lines(map(self._container, numbers))
+
+    def _container(self, number: int) -> dict:
+        """A larger pool gets longer containers, so that about as many end each second."""
+        rng = Random(number)
         vcpus = rng.choice([1, 2, 4])
-        yield {
+        seconds = rng.randrange(10, 240) * max(self.vms // 1000, 1)
+        return {
             "name": f"step-{'abcde'[number % 5]}-{number}",
-            "command": ["sleep", str(rng.randrange(10, 240))],
+            "command": ["sleep", str(seconds)],
             "vcpus": vcpus,
             "ram": f"{vcpus * rng.choice([1, 2, 3])}GiB",
         }
@@ -57,7 +70,6 @@ def watch(url: str) -> None:
 def beside(work: Callable[..., None], *arguments: object) -> Iterator[None]:
     def until_killed() -> None:
         signal.signal(signal.SIGINT, signal.SIG_IGN)
-        keep_to_one_cpu(0)
         work(*arguments)
 
     process = multiprocessing.get_context("fork").Process(target=until_killed)
@@ -84,77 +96,86 @@ def phase(name: str, service: Service, told: TextIO, stalls: list[float]) -> Ite
     )
 
 
-def keep_to_one_cpu(pid: int) -> None:
-    """The VMs would have CPUs of their own, so they must not take the one that serve is on."""
-    os.sched_setaffinity(pid, [max(os.sched_getaffinity(0))])
-
-
 def counts(service: Service) -> dict[str, int]:
     return json.loads(service.request("/dispatch/v1/batches"))["items"][0]
 
 
-def await_busy_pool(service: Service) -> None:
-    def all_busy() -> bool:
-        return service.metric("instances_total", category="inuse") == VMS
-
-    live.wait_for(all_busy, f"{VMS} VMs to be at work", pause=1)
+def await_metric(service: Service, name: str, at_least: float, **labels: str) -> None:
+    live.follow(lambda: service.metric(name, **labels), at_least, name)
 
 
-def run(service: Service, told: TextIO) -> float:
+def run(service: Service, load: Load, told: TextIO) -> float:
     """Returns the longest stall."""
     stalls: list[float] = []
-    lines = live.json_lines(containers())
-    service.program = [sys.executable, "-m", timed_dispatch.__name__]
+    submissions, outage = list(load.submissions()), service.directory / "outage"
+    service.program = [sys.executable, "-m", crowd.__name__]
+    variables = os.environ | {"REAL_VMS": str(load.real_vms), "OUTAGE": str(outage)}
     with Path(told.name).open("a") as output:
-        live.start(service, stdout=output, start_new_session=True)
+        live.start(service, stdout=output, start_new_session=True, env=variables)
     told.read()  # of its imports and set-up
-    with phase(f"Submit {SUBMITTED:,}", service, told, stalls):
-        last = live.submit(service, lines)[-1]
-    with phase(f"Read them, and boot {VMS:,} VMs", service, told, stalls):
-        live.wait_for(service.cloud.ids, "the first VM")
-        keep_to_one_cpu(service.cloud.server_pid())
-        await_busy_pool(service)
-        live.await_entry(service, last)
+    with phase("Submit", service, told, stalls):
+        for lines in submissions:
+            live.submit(service, lines)
+    with phase(f"Read the queue, and boot {load.vms:,} VMs", service, told, stalls):
+        await_metric(service, "instances_total", load.vms, category="inuse")
+        await_metric(service, "queue_entries", load.queued, state="Queued")
     before = counts(service)
     with phase("Work", service, told, stalls):
         time.sleep(STEADY_SECONDS)
     after = counts(service)
     rate = (after["complete"] - before["complete"]) / STEADY_SECONDS
     print(f"{after['queued']:,} queued, {after['running']:,} running, {rate:.0f} ending a second")
-    if after["queued"] < QUEUED or after["failed"] or not rate:
+    if after["queued"] < load.queued or after["failed"] or not rate:
         raise SystemExit(f"that was not the load that was meant: {after}")
+    probes = "instances_run_probe_duration_seconds_count"
+    for name, switch, outcome in (
+        ("No VM answers", outage.touch, "fail"),
+        ("They answer again", outage.unlink, "success"),
+    ):
+        with phase(name, service, told, stalls):
+            switch()
+            two_rounds = service.metric(probes, outcome=outcome) + 2 * load.vms
+            await_metric(service, probes, two_rounds, outcome=outcome)
     return max(stalls)
 
 
-def main() -> None:
+@click.command(help=__doc__)
+@click.option("--queued", default=100_000, show_default=True)
+@click.option("--vms", default=1000, show_default=True)
+@click.option("--real-vms", default=1000, show_default=True, help="The rest are in memory.")
+@click.option("--vcpus", default=16, show_default=True, help="Of each VM.")
+@click.option("--megabytes", default=600, show_default=True, help="The target for peak memory.")
+@click.option("--postgres", is_flag=True)
+def main(megabytes: int, postgres: bool, **sizes: int) -> None:
+    load, yardstick = Load(**sizes), live.yardstick()
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 8 * VMS), most))
-    # In CPU time, so that a busy machine cannot flatter the ratio.
-    timer = timeit.Timer("sum(i*i for i in range(10**7))", timer=time.process_time)
-    yardstick = min(timer.repeat(repeat=3, number=1))
-    print(f"sum(i*i for i in range(10**7)): {yardstick * 1000:.0f} ms", flush=True)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 1024 + 8 * load.real_vms), most))
+    print(f"A yardstick is {yardstick * 1000:.0f} ms", flush=True)
     with ExitStack() as stack:
+        database = stack.enter_context(postgres_server()).new_database() if postgres else ""
         listener = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
         stack.enter_context(beside(emulated_runner.serve, listener))
-        kind = {"VCPUs": VCPUS, "RAM": f"{4 * VCPUS}GiB", "Price": 1}
-        service = stack.enter_context(live.configured(InstanceTypes={"only": kind}))
+        kind = {"VCPUs": load.vcpus, "RAM": f"{4 * load.vcpus}GiB", "Price": 1}
+        service = stack.enter_context(
+            live.configured(InstanceTypes={"only": kind}, Dispatch={"Database": database})
+        )
         relay = service.directory / "relay"
         relay.write_text(emulated_runner.RELAY.format(port=listener.getsockname()[1]))
         relay.chmod(0o700)
         cloud_vms = {
-            "MaxInstances": VMS,
+            "MaxInstances": load.vms,
             "MaxCloudOpsPerSecond": 50,
             "MaxConcurrentInstanceCreateOps": 4,
-            "MaxProbesPerSecond": VMS // 10,
+            "MaxProbesPerSecond": min(load.vms // 10, 250),
             "InstanceInitCommand": f"ln -sf {relay} bin/python3",
             "BootProbeCommand": f"test bin/python3 -ef {relay}",
         }
         service.configure(Containers={"CloudVMs": cloud_vms})
         told = stack.enter_context((service.directory / "stalls").open("w+"))
-        stall, peak = run(service, told), live.peak_megabytes(service)
+        stall, peak = run(service, load, told), live.peak_megabytes(service)
     met = [
-        live.verdict("Longest stall, to the sum's time", stall / yardstick, most=0.25),
-        live.verdict("Peak memory in MB", peak, most=600),
+        live.verdict("Longest stall, in yardsticks", stall / yardstick, most=0.25),
+        live.verdict("Peak memory in MB", peak, most=megabytes),
     ]
     raise SystemExit(not all(met))
 

@@ -17,12 +17,12 @@ from tests.support.postgres import postgres_server
 from tests.support.service import DISPATCH, Service
 
 POLLS = 200
-
-
-def yardstick() -> float:
-    began = time.process_time()
-    sum(i * i for i in range(10**7))
-    return time.process_time() - began
+URGENT = "seconds until urgent work starts meanwhile"
+TYPES = {
+    "small": {"VCPUs": 1, "RAM": "4GiB", "Price": 1},
+    "large": {"VCPUs": 2, "RAM": "8GiB", "Price": 2},
+}
+LARGE = {"command": ["true"], "vcpus": 2}
 
 
 def cpu_seconds(service: Service) -> float:
@@ -43,8 +43,16 @@ def peak_megabytes_of(service: Service, *words: str) -> float:
     return peak
 
 
+def seconds_to_start_urgent(service: Service) -> float:
+    """From its submission until it runs, on a VM that has yet to be bought."""
+    began = time.monotonic()
+    [uuid] = live.submit(service, live.json_lines([{"command": ["true"], "priority": 1000}]))
+    live.wait_for(lambda: service.record(uuid)["started_at"], "it to start", pause=0.05)
+    return time.monotonic() - began
+
+
 def measure(count: int, database: str) -> Iterator[tuple[str, float]]:
-    unit, figures = yardstick(), {}
+    unit, figures = live.yardstick(), {}
 
     @contextmanager
     def metered(what: str, scale: float = 100_000 / count) -> Iterator[None]:
@@ -55,10 +63,12 @@ def measure(count: int, database: str) -> Iterator[tuple[str, float]]:
     def await_entries(expected: int) -> None:
         live.wait_for(lambda: service.metric("queue_entries") == expected, "the queue", pause=2)
 
-    # The price cap allows no VM, so that the queue keeps its length.
-    with live.configured(Dispatch={"MaxPricePerHour": 0.001, "Database": database}) as service:
+    # The price cap allows only the small type, so a queue of large containers keeps its length.
+    with live.configured(
+        Dispatch={"MaxPricePerHour": 1, "Database": database}, InstanceTypes=TYPES
+    ) as service:
         live.start(service)
-        records = ({"name": f"step-{number}", "command": ["true"]} for number in range(count))
+        records = ({"name": f"step-{number}", **LARGE} for number in range(count))
         with metered("submit"):
             service.submit(*records, batch="b")
             await_entries(count)
@@ -66,6 +76,11 @@ def measure(count: int, database: str) -> Iterator[tuple[str, float]]:
             for _ in range(POLLS):
                 service.request("/dispatch/v1/batches")
         figures["containers, MB in the client"] = peak_megabytes_of(service, "containers")
+        service.stop()
+        live.start(service)
+        with metered("read the queue after a restart"):
+            figures[URGENT] = seconds_to_start_urgent(service)
+            await_entries(count)
         for action, entries in ("cancel", 0), ("retry", count):
             with metered(f"{action} --batch"):
                 service.command(action, "--batch", "b")
@@ -94,7 +109,12 @@ def main(containers: int, postgres: bool) -> None:
         print(
             f"{what}: {few[what]:.3g} at {containers // 10:,}, {many[what]:.3g} at {containers:,}"
         )
-    targets = {"cancel --batch": 10, "retry --batch": 10, "containers, MB in the client": 100}
+    targets = {
+        "cancel --batch": 10,
+        "retry --batch": 10,
+        "containers, MB in the client": 100,
+        URGENT: 3,
+    }
     met = [live.verdict(what, many[what], most=most) for what, most in targets.items()]
     raise SystemExit(not all(met))
 

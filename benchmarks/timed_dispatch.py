@@ -1,8 +1,13 @@
-"""The `dispatch` command, which here also prints each stall of its loop, in seconds."""
+"""The `dispatch` command, which here also prints each stall of its loop, in seconds of CPU.
+
+CPU time, because other programs on the machine would otherwise be counted. It is the whole
+process's, since the loop also stalls while another thread holds the interpreter's lock.
+"""
 
 import asyncio
+import time
 
-from dispatch.cli.main import main
+from dispatch.cli import main as cli
 
 BEAT = 0.002
 WORTH_TELLING = 0.01
@@ -10,17 +15,21 @@ WORTH_TELLING = 0.01
 
 class Policy(asyncio.DefaultEventLoopPolicy):
     def new_event_loop(self) -> asyncio.AbstractEventLoop:
-        def beat(last: float) -> None:
-            now = loop.time()
-            if now - last > WORTH_TELLING:
-                print(now - last, flush=True)
-            loop.call_later(BEAT, beat, now)
+        def beat(wall: float, cpu: float) -> None:
+            stall = min(time.monotonic() - wall, time.process_time() - cpu)
+            if stall > WORTH_TELLING:
+                print(stall, flush=True)
+            loop.call_later(BEAT, beat, time.monotonic(), time.process_time())
 
         loop = super().new_event_loop()
-        beat(loop.time())
+        beat(time.monotonic(), time.process_time())
         return loop
 
 
-if __name__ == "__main__":
+def main() -> None:
     asyncio.set_event_loop_policy(Policy())
+    cli.main()
+
+
+if __name__ == "__main__":
     main()

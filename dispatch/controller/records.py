@@ -51,7 +51,7 @@ class Row(NamedTuple):
         return status(self[1:6], lock_holder)
 
     def container(self) -> Container:
-        return load_spec(self.spec).container(self.uuid, datetime.fromisoformat(self.created_at))
+        return load_spec(self.spec).container(self.uuid, _moment(self.created_at), self.id)
 
 
 def status(columns: Sequence[Any], lock_holder: str) -> Status:
@@ -66,6 +66,7 @@ def load_spec(stored: str) -> Spec:
     return _cached_spec(stored) if len(stored) < 2**14 else Spec.load(stored)
 
 
+_moment = lru_cache(maxsize=16)(datetime.fromisoformat)  # a submission shares one
 _cached_spec = lru_cache(maxsize=256)(Spec.load)
 
 _c = containers.c

@@ -34,6 +34,7 @@ from dispatch.model.controller import (
 
 TIMEOUT = 60.0
 MAX_POLL = 20.0
+PREVIEW = 32
 MAX_PRICE = 10**4
 MAX_SECONDS = 10**9
 MAX_COUNT = 2**53
@@ -60,12 +61,23 @@ _SAME_PRIORITY = Query(
 _LOWER_PRIORITY = Query(_WAITING.where(_c.priority < bindparam("priority")))
 _STATUSES = Query(STATUS.where(_NAMED))
 _DESCRIBED = Query(SEARCH.where(_NAMED).order_by(_c.uuid))
-_CHANGED = Query(
-    SEARCH.where(_c.revision > bindparam("after"), _c.unmet_dependencies + 0 == 0)
-    .where(NOT_FINAL | (_c.revision + 0 > bindparam("began", type_=Int)))
-    .order_by(_c.revision)
-    .limit(PAGE)
+_CHANGES = SEARCH.where(
+    _c.revision > bindparam("after"),
+    _c.unmet_dependencies + 0 == 0,
+    NOT_FINAL | (_c.revision + 0 > bindparam("began", type_=Int)),
 )
+_CHANGED = Query(_CHANGES.order_by(_c.revision).limit(PAGE))
+_LATEST = select(_c.id).order_by(_c.revision.desc())
+_PREVIEWS = [
+    Query(
+        SEARCH.where(
+            _c.id.in_(ids.limit(PREVIEW).correlate(None)),
+            _c.revision + 0 > bindparam("after", type_=Int),
+            _c.unmet_dependencies + 0 == 0,
+        )
+    )
+    for ids in (_WAITING.with_only_columns(_c.id), _LATEST)
+]
 _REVISION = Statement(select(schema.counters.c.revision))
 
 
@@ -122,15 +134,14 @@ class Store:
         start = Cursor.parse(cursor, self.database.revision)
 
         def read(sql: Connection) -> Changes:
-            rows = records.page(sql, _CHANGED(sql, after=start.after, began=start.began or 0))
-            if not rows:
+            found = _CHANGED(sql, after=start.after, began=start.began or 0)
+            if not (rows := records.page(sql, found)):
                 return Changes([], str(Cursor(_REVISION(sql)[0][0])))
-            statuses = (row.status(self.lock_holder) for row in rows)
-            changed = [
-                (status, Container(row.uuid) if status.state.final else row.container())
-                for status, row in zip(statuses, rows, strict=True)
-            ]
-            return Changes(changed, str(start._replace(after=rows[-1].revision)))
+            after, ahead = rows[-1].revision, []
+            if len(found) == PAGE or len(rows) < len(found):
+                ahead = [row for it in _PREVIEWS for row in records.page(sql, it(sql, after=after))]
+            cursor = str(start._replace(after=after))
+            return Changes([*map(self._change, rows)], cursor, [*map(self._change, ahead)])
 
         return await self.notifier.poll(
             ANY_CHANGE,
@@ -176,6 +187,10 @@ class Store:
                 _check_charge(charge)
         charges = [charge for each in usage for charge in each.charges]
         await _answer(self.database.write(partial(costs.record, charges=charges, usages=usage)))
+
+    def _change(self, row: records.Row) -> tuple[Status, Container]:
+        status = row.status(self.lock_holder)
+        return status, Container(row.uuid) if status.state.final else row.container()
 
     async def _apply(self, uuid: str, rule: containers.Rule) -> Status:
         stored = await _answer(self.database.write(partial(containers.apply, uuid=uuid, rule=rule)))

@@ -58,6 +58,8 @@ class Controller(Protocol):
 class Changes(NamedTuple):
     records: Sequence[tuple[Status, Container]]
     cursor: str
+    # For a reader that is far behind: the latest changes, and the head of the queue.
+    preview: Sequence[tuple[Status, Container]] = ()
 
 
 @dataclass(frozen=True, slots=True)

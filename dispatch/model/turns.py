@@ -13,4 +13,5 @@ async def in_turns(items: Iterable[T], at_once: int) -> AsyncIterator[list[T]]:
     rest = iter(items)
     while chunk := list(islice(rest, at_once)):
         yield chunk
-        await asyncio.sleep(0)
+        if len(chunk) == at_once:
+            await asyncio.sleep(0)

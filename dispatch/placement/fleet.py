@@ -60,6 +60,7 @@ class Fleet:
         self.types: Counter[InstanceType] = Counter()
         self.closed: Counter[str] = Counter()  # by reason
         self.idle: dict[int, InstanceView] = {}
+        self.unsent: dict[int, InstanceView] = {}
         self.leaving: dict[int, InstanceView] = {}
         self.supervising: dict[int, InstanceView] = {}
         self._buckets: dict[Availability, dict[tuple[str, int], _Bucket]] = {
@@ -132,6 +133,8 @@ class Fleet:
         yield from (self.views, bucket.views)
         if view.idle_since is not None:
             yield self.idle
+        if view.unsent:
+            yield self.unsent
         if view.availability is Availability.LEAVING:
             yield self.leaving
         if any(tenant.shape.supervisor for tenant in view.tenants):

@@ -12,6 +12,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from heapq import heappop, heappush
+from itertools import islice
 from math import ceil, exp, log2, sqrt
 from operator import mul
 from statistics import fmean
@@ -55,6 +56,7 @@ NEW_SPREAD = 0.5
 STEP = 0.25
 
 INSTANT = 1e-3
+MAX_FORECASTS = 250  # instances, so that a cycle stays short in a pool of thousands
 
 
 class Timeline:
@@ -259,7 +261,8 @@ class Pack(Policy):
         group, left = cursor.group, count
         if not self._may_wait(group, cursor.head):
             return 0
-        for view in () if self._has_forecast else self.snapshot.fleet.having(Availability.READY):
+        ready = () if self._has_forecast else self.snapshot.fleet.having(Availability.READY)
+        for view in islice(ready, MAX_FORECASTS):
             self._timeline(self.nodes[view.key])
         self._has_forecast = True
         for timeline in sorted(self._timelines.values(), key=lambda it: it.ready_in):
@@ -355,9 +358,10 @@ class _RecentDemand:
     """How far demand rose within each recent boot, less what the instances so far would serve."""
 
     def __init__(self, history: History, now: float) -> None:
-        ages = ((now - window.start) / history.boot for window in history.windows)
+        windows = [window for window in history.windows if any(window.rise.values())]
+        ages = ((now - window.start) / history.boot for window in windows)
         self._weights = [exp(-age / MEMORY) / MEMORY for age in ages]
-        self._rises = [dict(window.rise) for window in history.windows]
+        self._rises = [dict(window.rise) for window in windows]
 
     def use_of(self, instance_type: InstanceType, dollars: float) -> float:
         """The share of that much room that would have been used, averaged over the boots."""

@@ -3,11 +3,12 @@
 A scheduling cycle costs by the group, so the number of groups must not grow with the queue.
 """
 
-from bisect import bisect_left, insort
 from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
 from math import log2
 from typing import NamedTuple
+
+from sortedcontainers import SortedList
 
 from dispatch.model.resources import Resources
 from dispatch.placement.capacity import Shape
@@ -22,7 +23,7 @@ class Pending(NamedTuple):
     """Sorts by priority, then by age."""
 
     rank: int  # the priority, negated
-    serial: int  # the order in which containers were first seen
+    serial: int  # lower for an older container
     uuid: str
     since: float
     shape: Shape
@@ -34,7 +35,7 @@ class Group:
     key: Hashable
     shape: Shape  # large enough for any member
     kind: str | None  # None if its members may be of several kinds
-    members: list[Pending] = field(default_factory=list)  # sorted
+    members: SortedList[Pending] = field(default_factory=SortedList)
 
 
 class PendingQueue:
@@ -56,13 +57,13 @@ class PendingQueue:
         if not group.shape.needs.covers(pending.shape.needs):
             needs = Resources.envelope([group.shape.needs, pending.shape.needs])
             group.shape = replace(group.shape, needs=needs)
-        insort(group.members, pending)
+        group.members.add(pending)
         self._index[pending.uuid] = group, pending
 
     def remove(self, uuid: str) -> None:
-        if found := self.find(uuid):
-            group, position = found
-            del self._index[uuid], group.members[position]
+        if uuid in self._index:
+            group, pending = self._index.pop(uuid)
+            group.members.remove(pending)
             if not group.members:
                 del self.groups[group.key]
 
@@ -71,7 +72,7 @@ class PendingQueue:
         if uuid not in self._index:
             return None
         group, pending = self._index[uuid]
-        return group, bisect_left(group.members, pending)
+        return group, group.members.bisect_left(pending)
 
     def _group_for(self, shape: Shape, kind: str | None) -> Group:
         size = size_class(shape)

@@ -7,7 +7,8 @@ together. A container that a limit blocks gets a reservation, and what is left i
 
 import heapq
 from collections.abc import Iterable
-from itertools import chain
+from contextlib import suppress
+from itertools import chain, starmap
 
 from dispatch.config.settings import Settings
 from dispatch.model.resources import InstanceType
@@ -33,6 +34,10 @@ def plan(settings: Settings, snapshot: Snapshot, history: History) -> Plan:
     return _Cycle(Policy(settings, snapshot, nodes, budget)).run()
 
 
+class _EnoughStarts(Exception):
+    """The cycle has started as many containers as the snapshot allows."""
+
+
 class _Cycle:
     def __init__(self, policy: Policy) -> None:
         self._policy = policy
@@ -49,11 +54,12 @@ class _Cycle:
     def run(self) -> Plan:
         groups, reason = self._snapshot.pending.groups.values(), self._snapshot.no_starting
         self._plan.waits = {group: Wait(reason=reason) for group in groups}
-        if not reason:
-            self._serve_in_order(Cursor(group, wait) for group, wait in self._plan.waits.items())
-            self._buy()
-        if not self._snapshot.no_retiring:
-            self._retire_unused()
+        with suppress(_EnoughStarts):
+            if not reason:
+                self._serve_in_order(starmap(Cursor, self._plan.waits.items()))
+                self._buy()
+            if not self._snapshot.no_retiring:
+                self._retire_unused()
         self._plan.review_at = min(self._plan.review_at, self._policy.review_at)
         return self._plan
 
@@ -80,6 +86,8 @@ class _Cycle:
         elif head.shape.supervisor and not self._supervisors.left:
             self._block(cursor, Obstacle.CONCURRENCY, TOO_MANY_SUPERVISORS)
         elif node := self._next_node(cursor, Availability.READY):
+            if len(self._plan.actions) >= self._snapshot.max_starts:
+                raise _EnoughStarts
             self._plan.actions.append(Start(head.uuid, node.view.key))
             self._supervisors.add(node, head.shape)
             return self._policy.put(cursor, node, head.shape, 1)

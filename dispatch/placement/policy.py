@@ -1,6 +1,5 @@
 """The choices that a scheduling cycle leaves to a policy, and the answers of Policy: arvados."""
 
-from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from sys import maxsize
@@ -100,8 +99,8 @@ class Policy:
 
     def batch_size(self, cursor: Cursor) -> int:
         """How many from the head are handled together once no ready instance has room."""
-        end = bisect_left(cursor.group.members, (cursor.head.rank + 1,), cursor.position)
-        return end - cursor.position
+        last = cursor.head._replace(serial=maxsize)
+        return cursor.group.members.bisect_left(last) - cursor.position
 
     def usable_types(self, group: Group) -> Sequence[InstanceType]:
         """The types on which the group may run, cheapest first."""

@@ -52,6 +52,7 @@ class Snapshot:
     boot: float | None = None  # seconds from an order to readiness, once that has been timed
     no_starting: str = ""  # why no container may start
     no_retiring: bool = False
+    max_starts: int = maxsize  # a cycle that wants more ends there, and the next one goes on
 
 
 class Start(NamedTuple):

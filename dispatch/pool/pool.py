@@ -15,6 +15,7 @@ from dispatch.model.cloud import Cloud, CloudError, Power, Tag, Vm
 from dispatch.model.host import Connect, Daemon, Launch
 from dispatch.model.inbox import Inbox
 from dispatch.model.resources import InstanceType
+from dispatch.model.turns import in_turns
 from dispatch.placement.capacity import full_capacity, new_capacities
 from dispatch.placement.fleet import Fleet
 from dispatch.pool import events as ev
@@ -26,6 +27,8 @@ from dispatch.pool.rollout import Rollout
 from dispatch.pool.shell import Services, Shell
 from dispatch.pool.stats import Stats
 from dispatch.pool.sync import CloudSync
+
+MATCHED_AT_ONCE = 100  # VMs of a listing, between which other tasks get their turn
 
 
 class Pool:
@@ -92,7 +95,8 @@ class Pool:
         """Cancelling this leaves the VMs and their containers running."""
         try:
             async with self._services.tasks as tasks:
-                tasks.create_task(self.sync.keep_listing(self._take_listing), name="list instances")
+                listing = self.sync.keep_listing(self._take_listing, self._review_listing)
+                tasks.create_task(listing, name="list instances")
                 tasks.create_task(self.sync.keep_sweeping(), name="sweep")
                 while await self._index_due.wait():
                     self._index()
@@ -194,7 +198,7 @@ class Pool:
 
     def _record_create(self, instance: Instance, error: CloudError | None) -> None:
         fleet = self.fleet
-        owned = fleet.types - Counter(view.type for view in fleet.idle.values() if view.unsent)
+        owned = fleet.types - Counter(view.type for view in fleet.unsent.values())
         if error:
             owned[instance.type] -= 1
             self.offerings.refused(instance.type, error, owned, self._clock.now())
@@ -204,27 +208,28 @@ class Pool:
 
     # Listings
 
-    def _take_listing(self, listing: Sequence[Vm] | None) -> bool:
-        if listing is not None:
-            self._match({vm.id: vm for vm in listing if self._tagging.is_ours(vm)})
-        self._note_survey()
-        self._wake()
-        return any(instance.awaits_listing for instance in self.instances.values())
-
-    def _match(self, listed: dict[str, Vm]) -> None:
+    async def _take_listing(self, listing: Sequence[Vm], asked: float) -> None:
         instances, found = list(self.instances.values()), count()
         by_id = {it.id: it for it in instances if it.vm}
         unanswered = {it.secret: it for it in instances if it.state is State.CREATING}
-        for vm in listed.values():
-            secret = self._tagging.read(vm, Tag.SECRET)
-            if instance := by_id.pop(vm.id, None) or unanswered.pop(secret, None):
-                if vm != instance.vm or instance.absent_since is not None:  # most are no news
-                    self.handle(instance, ev.Listed(vm))
-            elif vm.power is not Power.TERMINATED:
-                # First probes are spread out, so that a restart does not connect to all at once.
-                self._adopt(vm, next(found) / self._environment.settings.max_probes_per_second)
-        for instance in by_id.values():
-            self.handle(instance, ev.Unlisted(self.sync.listed_at))
+        listed = {vm.id: vm for vm in listing if self._tagging.is_ours(vm)}
+        async for vms in in_turns(listed.values(), MATCHED_AT_ONCE):
+            for vm in vms:
+                secret = self._tagging.read(vm, Tag.SECRET)
+                if instance := by_id.pop(vm.id, None) or unanswered.pop(secret, None):
+                    if vm != instance.vm or instance.absent_since is not None:  # most are no news
+                        self.handle(instance, ev.Listed(vm))
+                elif vm.power is not Power.TERMINATED:
+                    # First probes are spread out, or a restart would connect to all at once.
+                    self._adopt(vm, next(found) / self._environment.settings.max_probes_per_second)
+        async for unlisted in in_turns(by_id.values(), MATCHED_AT_ONCE):
+            for instance in unlisted:
+                self.handle(instance, ev.Unlisted(asked))
+
+    def _review_listing(self) -> bool:
+        self._note_survey()
+        self._wake()
+        return any(instance.awaits_listing for instance in self.instances.values())
 
     def _adopt(self, vm: Vm, first_probe_after: float) -> None:
         tagging, behavior = self._tagging, IdleBehavior.RUN

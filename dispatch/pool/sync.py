@@ -17,6 +17,7 @@ from dispatch.pool.stats import Stats
 log = structlog.get_logger()
 
 T = TypeVar("T")
+Take = Callable[[Sequence[Vm], float], Awaitable[None]]  # a listing, and when it was asked for
 
 MIN_LISTING_GAP = 1.0
 EAGER_INTERVAL = 5.0  # while some instance waits for what only a listing can tell
@@ -64,11 +65,12 @@ class CloudSync:
             throttle.succeed()
         return result
 
-    async def keep_listing(self, take: Callable[[Sequence[Vm] | None], bool]) -> None:
-        """`take` is given each listing, or None, and returns whether another is needed soon."""
+    async def keep_listing(self, take: Take, review: Callable[[], bool]) -> None:
+        """`review` follows each attempt, and returns whether another is needed soon."""
         pause = MIN_LISTING_GAP
         while True:
-            eager = take(await self._list()) or not self.is_complete
+            await self._list(take)
+            eager = review() or not self.is_complete
             due = self._clock.now() + min(self._interval, pause if eager else inf)
             await asyncio.sleep(min(MIN_LISTING_GAP, self._interval))
             was_asked = await self.list_soon.wait(due)
@@ -91,13 +93,13 @@ class CloudSync:
                 await self.call("Sweep", self._cloud.sweep)
             await asyncio.sleep(self._interval)
 
-    async def _list(self) -> Sequence[Vm] | None:
+    async def _list(self, take: Take) -> None:
         asked = self._clock.now()
         try:
             vms = await self.call("List", self._cloud.list)
         except CloudError as error:
             self.error = str(error)
-            return None
-        self.error, self.listed_at = "", asked
-        self._first_listed_at = min(self._first_listed_at, self._clock.now())
-        return vms
+            return
+        self.error, self._first_listed_at = "", min(self._first_listed_at, self._clock.now())
+        await take(vms, asked)
+        self.listed_at = asked

@@ -29,7 +29,7 @@ class Entry:
     status: Status
     container: Container
     shape: Shape
-    serial: int  # the order in which entries were first seen
+    serial: int  # lower for an older container
     first_seen: float
     first_seen_at: datetime
     as_of: float  # when the latest read that told of it began
@@ -182,7 +182,9 @@ class Mirror:
             self.refusals.add(status, fault)
             return
         now, date = self._clock.now(), self._clock.wall()
-        entry = Entry(status, container, shape, next(self._serials), now, date, as_of)
+        entry = Entry(
+            status, container, shape, container.number or next(self._serials), now, date, as_of
+        )
         self.entries[status.uuid] = entry
         self._index(entry)
         log.info(

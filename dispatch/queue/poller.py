@@ -19,6 +19,7 @@ log = structlog.get_logger()
 BATCH = 20
 HEAD = 1000  # an update stops after the page that brings it to this many, supervisors aside
 RECHECKED = 200  # how many of the entries behind the head an update looks at, in turn
+SHORT_QUEUE = 10_000  # up to this many entries that have left the queue are looked up at once
 SLOW_UPDATE = 60.0
 
 
@@ -70,7 +71,8 @@ class Poller:
         with self._mirror.reading() as reading:
             head, is_whole_queue = await self._read_head(reading)
             entries = self._mirror.entries
-            suspects = entries if is_whole_queue else self._head | self._next_to_recheck()
+            is_short = is_whole_queue and len(entries) - len(self._mirror.taken) <= SHORT_QUEUE
+            suspects = entries if is_short else self._head | self._next_to_recheck()
             missing = [
                 uuid
                 for uuid in suspects

@@ -38,12 +38,12 @@ class Executor:
         self._clock = backend.clock
         self._pool = pool
         self._changes = changes
-        self._locks_under_way = 0
+        self.locks_under_way = 0
 
     @property
     def locks_distrusted_until(self) -> float:
         """Nothing is bought before then. It must end, since with no VM no lock is ever tried."""
-        if self.locks.pause and self._locks_under_way:
+        if self.locks.pause and self.locks_under_way:
             return inf
         return self.locks.until + 10 * self.locks.pause
 
@@ -96,7 +96,7 @@ class Executor:
             self._dismiss(run)
 
     async def _lock(self, entry: Entry) -> None:
-        self._locks_under_way += 1
+        self.locks_under_way += 1
         try:
             await self._mirror.lock(entry.status.uuid)
         except ControllerError as error:
@@ -106,7 +106,7 @@ class Executor:
                 self.locks.fail(self._clock.now(), f"containers cannot be locked: {error}")
             raise
         finally:
-            self._locks_under_way -= 1
+            self.locks_under_way -= 1
         self.locks.succeed()
 
     def _dismiss(self, run: Run) -> None:

@@ -23,6 +23,10 @@ from dispatch.scheduler.executor import Executor
 from dispatch.scheduler.reconcile import Action, Step, reconcile
 
 RECONCILED_AT_ONCE = 1000  # between which other tasks get their turn
+# These keep a pass short, and the calls that it makes from timing out behind one another.
+MAX_LOCKS_UNDER_WAY = 200
+MAX_UNSENT_ORDERS = 200
+MAX_ACTIONS = MAX_LOCKS_UNDER_WAY + MAX_UNSENT_ORDERS
 
 # Waits between a wake-up and the pass, so that more changes can gather. It is given the
 # duration of the last pass.
@@ -169,6 +173,10 @@ class Scheduler:
             allowances.append(
                 Allowance(settings.instance_types, 1 - len(fleet.views), locks.reason)
             )
+        backlog = f"{MAX_UNSENT_ORDERS} orders already wait their turn to be sent to the cloud"
+        allowances.append(
+            Allowance(settings.instance_types, MAX_UNSENT_ORDERS - len(fleet.unsent), backlog)
+        )
         snapshot = Snapshot(
             now,
             self.pending,
@@ -181,6 +189,7 @@ class Scheduler:
             no_starting=locks.reason if locks.active(now) else "",
             # After a brief failure, the instances would only have to be bought again.
             no_retiring=locks.active(now) and locks.pause < locks.longest,
+            max_starts=MAX_LOCKS_UNDER_WAY - self.executor.locks_under_way,
         )
         self.plan = plan(settings, snapshot, self._history)
         return self.plan
@@ -205,7 +214,7 @@ class Scheduler:
 
     def _carry_out(self, decided: Plan) -> None:
         pool, now = self._pool, self._clock.now()
-        for action in decided.actions:
+        for action in decided.actions[:MAX_ACTIONS]:  # each brings on another pass
             match action:
                 case Start(uuid, key):
                     entry, instance = self._mirror.entries[uuid], pool.instances[key]

@@ -82,11 +82,15 @@ async def _serve_or_stand_by(settings: Settings, sighup: asyncio.Event) -> None:
 
 async def _run(service: Service, sighup: asyncio.Event) -> None:
     settings = service.dispatcher.settings
+
+    def workload() -> int:
+        return len(service.dispatcher.mirror.entries) + len(service.dispatcher.pool.instances)
+
     try:
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(service.dispatcher.run(), name="dispatcher")
             tasks.create_task(_reload_on(sighup, service.dispatcher), name="reload")
-            tasks.create_task(tend_heap(), name="heap")
+            tasks.create_task(tend_heap(workload), name="heap")
             if isinstance(service.controller, Store) and settings.database_url:
                 tasks.create_task(service.controller.database.keep_alive(), name="database lock")
             log.info("dashboard", URL=f"{service.url}/", Hint=_how_to_sign_in(settings))

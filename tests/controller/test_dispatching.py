@@ -153,6 +153,19 @@ async def test_changes_begin_with_what_is_not_final_in_pages_of_1000(controller)
     assert pages == [queued[:1000], queued[1000:]]
 
 
+async def test_a_reader_that_is_behind_is_shown_the_head_and_the_latest(controller):
+    *_, urgent = await controller.submit(*[TRUE] * 1100, TRUE | {"priority": 1000})
+    *_, latest = await controller.submit(*[TRUE] * 100)
+
+    first = await controller.store.changes("")
+    last = await controller.store.changes(first.cursor)
+
+    numbers = {status.uuid: container.number for status, container in first.preview}
+    assert (numbers[urgent], numbers[latest]) == (1101, 1201)
+    assert not numbers.keys() & {status.uuid for status, _ in first.records}
+    assert not last.preview
+
+
 async def test_an_ending_while_the_reader_catches_up_is_not_missed(controller):
     uuid = await controller.submit_one()
     cursor = (await controller.store.changes("")).cursor
@@ -172,7 +185,7 @@ async def test_long_polls_wake_on_a_change_and_hold_up_no_other_request(controll
 async def test_a_long_poll_with_no_news_ends_empty(open_controller):
     async with open_controller(Containers={"CloudVMs": {"PollInterval": "10ms"}}) as c:
         _, cursor = await catch_up(c.store)
-        assert await c.store.changes(cursor) == ([], cursor)
+        assert await c.store.changes(cursor) == ([], cursor, ())
 
 
 async def test_output_sent_twice_or_overlapping_is_kept_once(controller):

@@ -11,14 +11,14 @@ class Cycle:
         self.itself = self
 
 
-def test_frozen_garbage_is_passed_over_until_the_heap_has_grown(monkeypatch):
+def test_frozen_garbage_is_passed_over_until_the_heap_has_outgrown_the_work(monkeypatch):
     monkeypatch.setattr(heap, "SLOW", -1)
     monkeypatch.setattr(heap.sys, "getallocatedblocks", lambda: blocks)
-    blocks = 1000
+    blocks, work = 1000, 0
 
     async def story():
-        nonlocal blocks
-        tending = asyncio.create_task(heap.tend_heap())
+        nonlocal blocks, work
+        tending = asyncio.create_task(heap.tend_heap(lambda: work))
         await asyncio.sleep(1)
         cycle = Cycle()
         survivor = weakref.ref(cycle)
@@ -28,6 +28,10 @@ def test_frozen_garbage_is_passed_over_until_the_heap_has_grown(monkeypatch):
         await asyncio.sleep(heap.CHECK_INTERVAL)
         gc.collect()
         assert survivor() and not newcomer()
+
+        blocks, work = 100 * blocks, 10_000
+        await asyncio.sleep(heap.CHECK_INTERVAL)
+        assert survivor()
 
         blocks *= 2
         await asyncio.sleep(heap.CHECK_INTERVAL)

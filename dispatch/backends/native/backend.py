@@ -124,8 +124,8 @@ class NativeBackend(Backend):
         while True:
             try:
                 with self.mirror.reading() as reading:
-                    records, cursor = await self._controller.changes(cursor)
-                    async for piece in in_turns(records, ABSORBED_AT_ONCE):
+                    records, cursor, preview = await self._controller.changes(cursor)
+                    async for piece in in_turns([*preview, *records], ABSORBED_AT_ONCE):
                         for status, container in piece:
                             self.mirror.absorb(reading, status, container)
             except ControllerError as error:
