@@ -2,6 +2,7 @@
 
 import json
 import re
+from unittest.mock import ANY
 
 from tests.arvados.site import SET_ID, TYPES
 from tests.support.fake_arvados import THEM
@@ -59,6 +60,7 @@ def test_what_we_leave_is_what_upstream_would_adopt(site, arvados, installed, re
         "ArvadosInstanceType": "small",
         "ArvadosIdleBehavior": "hold",
         "ArvadosInstanceSecret": secret.read_text(),
+        "ArvadosInstanceSpec": ANY,  # upstream leaves alone a tag that it does not know
         "Team": "genomics",
     }
     assert server.path(installed.deployed).read_bytes() == installed.server.read_bytes()

@@ -11,6 +11,7 @@ from dispatch.placement.capacity import Shape
 from dispatch.placement.fleet import Availability, Fleet
 from dispatch.placement.history import MAX_KINDS, History
 from dispatch.placement.pending import MAX_EXACT_GROUPS, Pending, PendingQueue
+from dispatch.sim.cloud import BOOT_SECONDS
 from dispatch.sim.machine import Program
 from tests.support.planning import Table
 from tests.support.world import FOREVER, GB, MENU, World, story
@@ -164,7 +165,7 @@ async def test_short_work_goes_first_but_not_before_a_higher_priority_or_for_eve
     await world.running(long)
 
     assert start_of(world, urgent) == since
-    assert start_of(world, long) == since + 30
+    assert start_of(world, long) == since + BOOT_SECONDS
     assert {world.state(uuid) for uuid in shorts} == {State.COMPLETE, State.QUEUED}
 
 
