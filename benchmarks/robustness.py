@@ -21,7 +21,8 @@ from dispatch.sim.workload import read_workload
 BOOTS = (20, 60, 180)
 JITTER = 0.25  # of a boot, either way
 CHANGE = 0.3
-PARAMETERS = [name for name in vars(pack) if name.isupper() and name != "INSTANT"]
+NOT_POLICY = ("INSTANT", "MAX_FORECASTS")
+PARAMETERS = [name for name in vars(pack) if name.isupper() and name not in NOT_POLICY]
 
 
 @cache

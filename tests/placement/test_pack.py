@@ -196,9 +196,9 @@ async def test_spares_are_kept_for_bursts_that_recur_and_go_soon_after_the_last(
     assert max(vm.destroyed_at for vm in world.bought) <= last_end + 5 * 60
 
 
-@pytest.mark.parametrize(("timeout", "kept"), [("60s", 0), ("10m", 540)])
+@pytest.mark.parametrize(("timeout", "kept"), [("5s", 5), ("60s", 15), ("10m", 540)])
 @story
-async def test_a_lone_vm_is_kept_for_the_part_of_timeout_idle_beyond_a_boot(timeout, kept):
+async def test_a_lone_vm_is_kept_for_a_moment_or_for_timeout_idle_less_a_boot(timeout, kept):
     world = packing(TimeoutIdle=timeout)
     submit(world, "job", 1000)
 
@@ -232,4 +232,4 @@ async def test_a_stream_of_short_containers_does_not_starve_a_large_one_of_their
     while world.state(whole) is State.QUEUED:
         submit(world, "short", 7, count=2, vcpus=1)
         await world.wait(2)
-        assert world.clock.now() < 61 + world.settings.dispatch.patience + 30 + 60 + 15
+        assert world.clock.now() < 61 + world.settings.dispatch.patience + 2 * BOOT_SECONDS + 15
