@@ -13,6 +13,7 @@ from dispatch.api.http import guarded, reply
 from dispatch.api.management import Management
 from dispatch.api.own_metrics import own_metrics
 from dispatch.api.pulse import Pulse
+from dispatch.controller.auth import Access, Authenticator
 from dispatch.scheduler.dispatcher import Dispatcher
 
 BASE = "/arvados/v1/dispatch"
@@ -20,8 +21,10 @@ TEXT_FORMAT = "text/plain; version=0.0.4; charset=utf-8"
 
 
 @asynccontextmanager
-async def open_management(dispatcher: Dispatcher, token: str) -> AsyncIterator[list[web.RouteDef]]:
-    """A blank token closes every route that has data."""
+async def open_management(
+    dispatcher: Dispatcher, auth: Authenticator
+) -> AsyncIterator[list[web.RouteDef]]:
+    """A blank ManagementToken closes every route that has data."""
     pulse = Pulse(dispatcher)
     management, dashboard = Management(dispatcher), Dashboard(dispatcher, pulse)
 
@@ -35,16 +38,21 @@ async def open_management(dispatcher: Dispatcher, token: str) -> AsyncIterator[l
         return reply(as_json(await families()))
 
     routes = [
-        ("GET", f"{BASE}/containers", management.containers),
-        ("GET", f"{BASE}/container", management.container),
-        ("POST", f"{BASE}/containers/kill", management.kill_container),
-        ("GET", f"{BASE}/instances", management.instances),
-        ("POST", f"{BASE}/instances/{{action:hold|drain|run|kill}}", management.act_on_instance),
-        ("GET", "/metrics", metrics),
-        ("GET", "/metrics.json", metrics_json),
-        ("GET", "/dashboard/overview", dashboard.overview),
-        ("GET", "/dashboard/instance", dashboard.instance),
-        ("GET", "/dashboard/find", dashboard.find),
+        ("GET", f"{BASE}/containers", management.containers, Access.READ),
+        ("GET", f"{BASE}/container", management.container, Access.READ),
+        ("POST", f"{BASE}/containers/kill", management.kill_container, Access.CANCEL),
+        ("GET", f"{BASE}/instances", management.instances, Access.OPERATE),
+        (
+            "POST",
+            f"{BASE}/instances/{{action:hold|drain|run|kill}}",
+            management.act_on_instance,
+            Access.OPERATE,
+        ),
+        ("GET", "/metrics", metrics, Access.OPERATE),
+        ("GET", "/metrics.json", metrics_json, Access.OPERATE),
+        ("GET", "/dashboard/overview", dashboard.overview, Access.OPERATE),
+        ("GET", "/dashboard/instance", dashboard.instance, Access.OPERATE),
+        ("GET", "/dashboard/find", dashboard.find, Access.OPERATE),
     ]
     watching = asyncio.create_task(pulse.run(), name="pulse")
     # Not a TaskGroup, which would wrap the errors of the caller's body as well.
@@ -52,8 +60,11 @@ async def open_management(dispatcher: Dispatcher, token: str) -> AsyncIterator[l
     watching.add_done_callback(lambda task: task.cancelled() or (owner and owner.cancel()))
     try:
         yield [
-            *(web.route(method, path, guarded(handler, token)) for method, path, handler in routes),
-            web.get("/_health/ping", guarded(management.health, token, strict=True)),
+            *(
+                web.route(method, path, guarded(handler, auth, access))
+                for method, path, handler, access in routes
+            ),
+            web.get("/_health/ping", guarded(management.health, auth, Access.READ, strict=True)),
             web.route("*", f"/{BASE}/{{rest:.*}}", _without_double_slash),
             *page_routes(),
         ]

@@ -46,7 +46,7 @@ def container_entry(dispatcher: Dispatcher, entry: Entry) -> Json:
     runs = dispatcher.pool.runs.get(uuid)
     return {
         "container": record_of(entry.status, container)
-        | {"name": container.name, "batch": container.batch},
+        | {"name": container.name, "batch": container.batch, "team": container.team},
         "instance_resources": {
             "VCPUs": -(-shape.needs.millicores // 1000),  # Arvados's clients take only an integer
             "RAM": shape.needs.ram,

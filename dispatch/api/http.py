@@ -1,7 +1,5 @@
 """What the management routes share: the token, parameters and replies."""
 
-import hmac
-from base64 import b64decode
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import Any
@@ -10,10 +8,13 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 from pydantic_core import to_json
 
+from dispatch.controller.auth import Access, Authenticator, Caller, audit, token_in_header
+from dispatch.controller.errors import Forbidden
 from dispatch.model.turns import in_turns
 
 JSON = "application/json"
 ITEMS_AT_ONCE = 200
+CALLER = web.RequestKey("caller", Caller)
 
 
 class Refusal(Exception):
@@ -22,40 +23,46 @@ class Refusal(Exception):
         self.status = status
 
 
-def guarded(handler: Handler, token: str, *, strict: bool = False) -> Handler:
-    """A `strict` route takes the token only as a Bearer, and does not exist without one."""
+def guarded(
+    handler: Handler, auth: Authenticator, access: Access, *, strict: bool = False
+) -> Handler:
+    """The handler finds its caller in `request[CALLER]`.
+
+    A `strict` route takes the token only as a Bearer, and does not exist without one.
+    """
 
     async def handle(request: web.Request) -> web.StreamResponse:
         try:
-            _check(list(_presented_tokens(request, strict)), token, strict)
-            return await handler(request)
+            request[CALLER] = _authorize(request, auth, access, strict)
+            response = await handler(request)
         except Refusal as refusal:
-            return reply({"errors": [str(refusal)]}, refusal.status)
+            response = reply({"errors": [str(refusal)]}, refusal.status)
+        audit(request, access, response.status)
+        return response
 
     return handle
 
 
-def _check(presented: list[str], token: str, strict: bool) -> None:
-    if not token:
+def _authorize(request: web.Request, auth: Authenticator, access: Access, strict: bool) -> Caller:
+    if not auth.management_token:
         raise Refusal(404 if strict else 403, "ManagementToken is not configured")
-    if not presented:
-        raise Refusal(401, "a token is needed, as Authorization: Bearer TOKEN")
-    known = token.encode(errors="replace")
-    if not any(hmac.compare_digest(it.encode(errors="replace"), known) for it in presented):
-        raise Refusal(403, "that is not the ManagementToken")
+    refusal = Refusal(401, "a token is needed, as Authorization: Bearer TOKEN")
+    for token in _presented_tokens(request, strict):
+        try:
+            return auth.authorize(request, token, access)
+        except Forbidden as error:
+            refusal = Refusal(403, str(error))
+    raise refusal
 
 
 def _presented_tokens(request: web.Request, strict: bool) -> Iterator[str]:
-    scheme, _, value = request.headers.get("Authorization", "").partition(" ")
     if strict:
+        scheme, _, value = request.headers.get("Authorization", "").partition(" ")
         if scheme:
             yield value if scheme == "Bearer" else ""
         return
-    if scheme in ("Bearer", "OAuth2"):
-        yield value.strip()
-    elif scheme.lower() == "basic":
-        with suppress(ValueError):
-            yield b64decode(value).decode().partition(":")[2].strip()
+    if token := token_in_header(request, basic=True):
+        yield token
     yield from (it.strip() for it in request.query.getall("api_token", ()))
 
 

@@ -5,10 +5,12 @@ from math import inf
 from aiohttp import web
 
 from dispatch.api.entries import container_entry, in_scheduling_order, instance_entry
-from dispatch.api.http import Refusal, parameters, reply, reply_items
+from dispatch.api.http import CALLER, Refusal, parameters, reply, reply_items
+from dispatch.controller.auth import AUDIT
 from dispatch.model.text import printable
 from dispatch.pool.events import BehaviorSet, Killed, StopWanted
 from dispatch.pool.instance import IdleBehavior
+from dispatch.queue.mirror import Entry
 from dispatch.scheduler.dispatcher import Dispatcher
 
 MAX_REASON_LENGTH = 500
@@ -20,11 +22,12 @@ class Management:
         self._pool = dispatcher.pool
 
     async def containers(self, request: web.Request) -> web.StreamResponse:
-        entries = in_scheduling_order(self._dispatcher)
+        sees = request[CALLER].sees
+        entries = (it for it in in_scheduling_order(self._dispatcher) if sees(it.container.team))
         return await reply_items(request, (container_entry(self._dispatcher, it) for it in entries))
 
     async def container(self, request: web.Request) -> web.Response:
-        entry = self._dispatcher.mirror.entries.get(request.query.get("container_uuid", ""))
+        entry = self._visible(request, request.query.get("container_uuid", ""))
         if entry is None:
             raise Refusal(404, "no such container is in the queue")
         return reply(container_entry(self._dispatcher, entry))
@@ -32,7 +35,7 @@ class Management:
     async def kill_container(self, request: web.Request) -> web.Response:
         uuid, reason = await _target(request, "container_uuid")
         runs = [run for run in self._pool.runs.get(uuid, ()) if run.alive]
-        if not runs:
+        if not runs or not (request[CALLER].scope is None or self._visible(request, uuid)):
             raise Refusal(404, "that container has no process")
         for run in runs:
             self._pool.handle(run.instance, StopWanted(run, reason))
@@ -61,6 +64,10 @@ class Management:
         error = "; ".join(filter(None, read_errors(self._dispatcher).values()))
         return reply({"health": "ERROR", "error": error} if error else {"health": "OK"})
 
+    def _visible(self, request: web.Request, uuid: str) -> Entry | None:
+        entry = self._dispatcher.mirror.entries.get(uuid)
+        return entry if entry and request[CALLER].sees(entry.container.team) else None
+
 
 def read_errors(dispatcher: Dispatcher) -> dict[str, str]:
     """Why the queue and the cloud cannot be read; blank for one that can."""
@@ -77,5 +84,6 @@ async def _target(request: web.Request, name: str) -> tuple[str, str]:
     given = await parameters(request)
     if not given.get(name):
         raise Refusal(400, f"{name} is needed")
+    request[AUDIT]["Target"] = given[name][:MAX_REASON_LENGTH]
     why = printable(given.get("reason", "")[:MAX_REASON_LENGTH])
     return given[name], f"via management API: {why}" if why else "via management API"

@@ -9,9 +9,9 @@ from aiohttp import WSMsgType, web
 
 from dispatch.backends.native.runner import RunnerHost
 from dispatch.backends.ssh import SHOWN_STDERR, Channel
-from dispatch.config.credentials import Credentials
+from dispatch.controller.auth import Access
 from dispatch.controller.errors import BadRequest
-from dispatch.controller.http import Call, Route, definitions
+from dispatch.controller.http import Call, Guard, Route
 from dispatch.model.container import Attempt
 from dispatch.model.host import Host, HostError, HostRefused
 from dispatch.model.text import one_line
@@ -23,7 +23,7 @@ log = structlog.get_logger()
 READ_SIZE = 2**17
 
 
-def terminal_routes(pool: Pool, credentials: Credentials) -> list[web.RouteDef]:
+def terminal_routes(pool: Pool, guard: Guard) -> list[web.RouteDef]:
     """They run commands, so the management token does not open them."""
 
     async def enter_container(call: Call) -> web.StreamResponse:
@@ -37,10 +37,10 @@ def terminal_routes(pool: Pool, credentials: Credentials) -> list[web.RouteDef]:
         return await _serve(call, instance.host, None, "the instance has no address yet")
 
     routes = [
-        Route("GET", "/dispatch/v1/containers/{uuid}/exec", enter_container),
-        Route("GET", "/dispatch/v1/ssh", enter_instance),
+        Route("GET", "/dispatch/v1/containers/{uuid}/exec", enter_container, Access.WRITE),
+        Route("GET", "/dispatch/v1/ssh", enter_instance, Access.ADMIN),
     ]
-    return definitions(routes, credentials)
+    return guard.definitions(routes)
 
 
 async def _serve(
@@ -57,7 +57,12 @@ async def _serve(
                 raise HostRefused(why_no_host)
             async with host.terminal(attempt) as channel:
                 uuid = attempt.uuid if attempt else None
-                log.info("terminal opened", Instance=host.vm_id, ContainerUUID=uuid)
+                log.info(
+                    "terminal opened",
+                    Caller=call.caller.name,
+                    Instance=host.vm_id,
+                    ContainerUUID=uuid,
+                )
                 await _join(socket, channel)
         except HostError as error:
             await socket.send_bytes(encode({"error": str(error)}))

@@ -10,12 +10,13 @@ from typing import Annotated, Literal
 from pydantic import AfterValidator, Field, SecretStr
 
 from dispatch.config.fields import Duration, Names, Number, PortNumber, Section, Size, matching
+from dispatch.config.teams import MAX_TEAMS, Team
 from dispatch.model.host import Daemon
 from dispatch.model.resources import Claim, Port
 
 MAX_DAEMONS = 100
 
-DaemonName = Annotated[
+Identifier = Annotated[
     str,
     matching(
         r"[A-Za-z0-9][A-Za-z0-9_.-]{0,62}",
@@ -114,4 +115,5 @@ class Dispatch(Section):
     registry_auth_file: str = ""
     role_registries: Annotated[Names, AfterValidator(_registry_hosts)] = ()
     secrets: dict[VariableName, SecretStr] = Field({})
-    daemons: dict[DaemonName, DaemonEntry] = Field({}, max_length=MAX_DAEMONS)
+    teams: dict[Identifier, Team] = Field({}, max_length=MAX_TEAMS)
+    daemons: dict[Identifier, DaemonEntry] = Field({}, max_length=MAX_DAEMONS)

@@ -11,6 +11,8 @@ from pydantic import ConfigDict, TypeAdapter, ValidationError, with_config
 from pydantic_core import from_json, to_json
 
 from dispatch.config.settings import Settings
+from dispatch.config.teams import Team
+from dispatch.controller.auth import Caller
 from dispatch.controller.errors import MAX_FAULTS, BadRequest, faults_of
 from dispatch.controller.spec import OPTIONS, Spec
 
@@ -49,6 +51,7 @@ class Dependent(NamedTuple):
 
 @dataclass
 class Submission:
+    team: str
     chunks: list[bytes] = field(default_factory=list)  # JSON lists of entries, to save memory
     dependents: list[Dependent] = field(default_factory=list)
     count: int = 0  # of containers
@@ -69,7 +72,9 @@ class Submission:
         return (entry for chunk in self.chunks for entry in from_json(chunk))
 
 
-def parse_spec(record: object, settings: Settings, batch: str | None = None) -> Spec:
+def parse_spec(
+    record: object, settings: Settings, caller: Caller, batch: str | None = None
+) -> Spec:
     """Raises BadRequest, naming the field of each fault. `batch` overrides the record's."""
     if not isinstance(record, dict):
         raise BadRequest('expected a record, such as {"command": ["echo", "hello"]}')
@@ -79,9 +84,21 @@ def parse_spec(record: object, settings: Settings, batch: str | None = None) -> 
     except ValidationError as error:
         raise BadRequest(*faults_of(error, _FIELDS)) from None
     spec.batch = spec.batch if batch is None else batch
-    if faults := list(_conflicts(spec, settings)):
+    # What is not granted comes first, so that a user learns nothing of other teams' secrets.
+    refused = list(_not_granted(spec, caller.team, caller.grants)) if caller.grants else []
+    if faults := refused or list(_conflicts(spec, settings)):
         raise BadRequest(*faults)
     return spec
+
+
+def _not_granted(spec: Spec, team: str, grants: Team) -> Iterator[str]:
+    section = f"Dispatch.Teams.{team}"
+    for name in spec.secrets:
+        if name not in grants.secrets:
+            yield f"secret: {section}.Secrets does not allow {name[:100]!r}"
+    for mount in spec.mounts:
+        if not grants.may_mount(mount.partition(":")[0], read_only=mount.endswith(":ro")):
+            yield f"mount: {section}.Mounts does not allow {mount[:200]!r}"
 
 
 def _conflicts(spec: Spec, settings: Settings) -> Iterator[str]:
@@ -110,10 +127,11 @@ def _conflicts(spec: Spec, settings: Settings) -> Iterator[str]:
 
 
 async def read_submission(
-    chunks: AsyncIterator[bytes], settings: Settings, batch: str | None
+    chunks: AsyncIterator[bytes], settings: Settings, caller: Caller, batch: str | None
 ) -> Submission:
     """Checks JSON Lines a chunk at a time, so that the loop serves others in between."""
-    submission, faults, digest, number = Submission(), [], hashlib.sha256(to_json(batch)), 0
+    submission = Submission(caller.team)
+    faults, digest, number = [], hashlib.sha256(to_json(batch)), 0
     async for lines in _split_lines(chunks):
         entries = []
         for line in lines:
@@ -122,7 +140,7 @@ async def read_submission(
             if not line.strip():
                 continue
             try:
-                spec = parse_spec(_decode(line), settings, batch)
+                spec = parse_spec(_decode(line), settings, caller, batch)
             except BadRequest as error:
                 faults += [f"line {number}: {fault}" for fault in error.args]
             else:

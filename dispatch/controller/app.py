@@ -7,19 +7,25 @@ from aiohttp import web
 from dispatch.config.credentials import Credentials
 from dispatch.config.settings import Settings
 from dispatch.controller.arvados_api import ArvadosApi
-from dispatch.controller.http import MAX_BODY, definitions
+from dispatch.controller.auth import Authenticator
+from dispatch.controller.http import MAX_BODY, Guard
 from dispatch.controller.store import Store
 from dispatch.controller.user_api import UserApi
 
-__all__ = ["MAX_BODY", "controller_routes"]
+__all__ = ["MAX_BODY", "controller_routes", "make_guard"]
 
 
-def controller_routes(
-    store: Store, credentials: Credentials, settings: Callable[[], Settings]
-) -> list[web.RouteDef]:
-    """`settings` gives those in force now, since a reload may add secrets."""
+def make_guard(store: Store, credentials: Credentials, settings: Callable[[], Settings]) -> Guard:
+    auth = Authenticator(
+        credentials.management_token, credentials.root_token, store.tokens.issued, settings
+    )
+    return Guard(auth, store.database, settings)
+
+
+def controller_routes(store: Store, guard: Guard) -> list[web.RouteDef]:
     routes = [
         *ArvadosApi(store.database, store.lock_holder, store.limits).routes(),
-        *UserApi(store.database, store.notifier, settings).routes(),
+        *UserApi(store.database, store.notifier).routes(),
+        *store.tokens.routes(),
     ]
-    return definitions(routes, credentials)
+    return guard.definitions(routes)

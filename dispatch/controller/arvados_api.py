@@ -6,6 +6,7 @@ from aiohttp import web
 from sqlalchemy import literal
 
 from dispatch.controller import containers, filters, records, rules
+from dispatch.controller.auth import Access
 from dispatch.controller.database import Database
 from dispatch.controller.errors import BadRequest
 from dispatch.controller.http import Call, Route, reply
@@ -26,9 +27,9 @@ class ArvadosApi:
         one = f"{BASE}/containers/{{uuid}}"
         return [
             Route("GET", f"{BASE}/api_client_authorizations/current", self.current),
-            Route("GET", f"{BASE}/containers", self.index, management=True, takes_form=True),
-            Route("GET", one, self.get, management=True, takes_form=True),
-            Route("PUT", one, self.update, takes_form=True),
+            Route("GET", f"{BASE}/containers", self.index, Access.READ, takes_form=True),
+            Route("GET", one, self.get, Access.READ, takes_form=True),
+            Route("PUT", one, self.update, Access.WRITE, takes_form=True),
             Route("POST", f"{one}/lock", self.lock),
             Route("POST", f"{one}/unlock", self.unlock),
         ]
@@ -40,6 +41,7 @@ class ArvadosApi:
         order = call.params.get("order") or "uuid"
         search = (
             records.SEARCH.where(*filters.parse_filters(call.json("filters", []), self._identity))
+            .where(filters.in_scope(call.caller.scope))
             .order_by(*filters.parse_order(call.json("order") if order[0] in '["' else order))
             .limit(literal(min(call.count("limit", DEFAULT_LIMIT), records.PAGE), Int))
             .offset(literal(call.count("offset"), Int))
@@ -77,7 +79,7 @@ class ArvadosApi:
         return reply(record)
 
     def _view(self, call: Call) -> records.View:
-        return records.View.selecting(call.json("select"), self._identity, root=call.root)
+        return records.View.selecting(call.json("select"), self._identity, call.caller)
 
 
 def _parse_update(call: Call) -> tuple[str | None, bool]:

@@ -29,6 +29,7 @@ class Stored(NamedTuple):
     modified_at: str
     array_id: int | None
     name: str
+    team: str
     batch: str
     lifecycle: Lifecycle
 
@@ -197,9 +198,9 @@ def _write(tx: Transaction, changes: Iterable[Change], started: bool = False) ->
         groups[stored.lifecycle, new, now].append(stored)
     for (old, new, now), group in groups.items():
         _update(tx, [it.id for it in group], old, new, now, started)
-        for batch, count in Counter(it.batch for it in group).items():
-            tx.counts[batch, old.state, old.failed] -= count
-            tx.counts[batch, new.state, new.failed] += count
+        for (team, batch), count in Counter((it.team, it.batch) for it in group).items():
+            tx.counts[team, batch, old.state, old.failed] -= count
+            tx.counts[team, batch, new.state, new.failed] += count
         tx.touched.update(it.uuid for it in group)
 
 
@@ -230,7 +231,7 @@ def _update(
 
 
 def _stored(row: Row) -> Stored:
-    return Stored._make((*row[:7], _lifecycle(*row[7:])))
+    return Stored._make((*row[:8], _lifecycle(*row[8:])))
 
 
 @lru_cache(maxsize=256)

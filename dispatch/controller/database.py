@@ -27,7 +27,7 @@ HEARTBEAT = 1.0
 T = TypeVar("T")
 
 _SAVE_COUNTERS = Statement(counters.update())
-_ADD_COUNTS = Upsert(batch_counts, ["batch", "state", "failed", "count"], add=True)
+_ADD_COUNTS = Upsert(batch_counts, ["team", "batch", "state", "failed", "count"], add=True)
 
 
 @dataclass
@@ -37,8 +37,8 @@ class Transaction:
     uptime: float  # for durations
     revision: int
     touched: set[str] = field(default_factory=set)  # topics for the change notifier
-    # What to add to batch_counts at the commit, by batch, state and whether they failed.
-    counts: Counter[tuple[str, str, bool]] = field(default_factory=Counter)
+    # What to add to batch_counts at the commit, by team, batch, state and whether they failed.
+    counts: Counter[tuple[str, str, str, bool]] = field(default_factory=Counter)
 
     def take_revisions(self, count: int = 1) -> int:
         """The first of `count` numbers that no other change has."""
@@ -197,7 +197,7 @@ async def open_database(
 def _commit(tx: Transaction, changes: list[Write]) -> list[Any]:
     with tx.sql.begin():
         results = [_attempt(tx, change) for change in changes]
-        counts = [(*key[:2], int(key[2]), count) for key, count in tx.counts.items() if count]
+        counts = [(*key[:3], int(key[3]), count) for key, count in tx.counts.items() if count]
         _ADD_COUNTS(tx.sql, counts)
         _SAVE_COUNTERS(tx.sql, revision=tx.revision, uptime=tx.uptime)
     return results

@@ -50,11 +50,11 @@ class Edge(NamedTuple):
     last_id: int
 
 
-def add(tx: Transaction, ids: range, dependents: Sequence[Dependent]) -> None:
+def add(tx: Transaction, ids: range, dependents: Sequence[Dependent], team: str) -> None:
     """`ids` are those of the submission, which is already stored. Raises BadRequest."""
     if not dependents:
         return
-    index = _Index(tx.sql, ids, dependents)
+    index = _Index(tx.sql, ids, dependents, team)
     graph: defaultdict[int, set[int]] = defaultdict(set)
     edges, faults = [], []
     for dependent in dependents:
@@ -80,11 +80,14 @@ def add(tx: Transaction, ids: range, dependents: Sequence[Dependent]) -> None:
 class _Index:
     """All that a submission's references may mean, found in a few statements."""
 
-    def __init__(self, sql: Connection, ids: range, dependents: Sequence[Dependent]) -> None:
+    def __init__(
+        self, sql: Connection, ids: range, dependents: Sequence[Dependent], team: str
+    ) -> None:
         references = {reference for it in dependents for reference in it.after}
         names = references | {match[1] for match in map(_MEMBER.fullmatch, references) if match}
+        own = table.c.team == team
         found = Query(
-            select(table.c.uuid, table.c.id).where(among(table.c.uuid, list(references)))
+            select(table.c.uuid, table.c.id).where(among(table.c.uuid, list(references)), own)
         )(sql)
         self._by_uuid = {uuid: Target(key) for uuid, key in found}
         self._in_file: defaultdict[str, list[Target]] = defaultdict(list)
@@ -93,7 +96,8 @@ class _Index:
             self._in_file[name].append(target)
         batches = {it.batch for it in dependents} - {""}
         if batches and (others := names - self._in_file.keys() - self._by_uuid.keys()):
-            for batch, name, target in _named(sql, others, among(table.c.batch, list(batches))):
+            in_batches = among(table.c.batch, list(batches)) & own
+            for batch, name, target in _named(sql, others, in_batches):
                 self._in_batch[batch, name].append(target)
 
     def find(self, reference: str, batch: str) -> tuple[Target, str | None]:

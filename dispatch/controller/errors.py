@@ -14,9 +14,15 @@ class BadRequest(Exception):
     """Each argument is one fault, as a message for the user."""
 
 
+class Forbidden(Exception):
+    """The caller's token does not allow it."""
+
+
 class NotFound(Exception):
-    def __init__(self, uuid: str) -> None:
-        super().__init__(f"there is no container {uuid[:100]!r}")
+    """Also for what belongs to another team, so that its existence is not given away."""
+
+    def __init__(self, name: str, what: str = "container") -> None:
+        super().__init__(f"there is no {what} {name[:100]!r}")
 
 
 class StorageError(Exception):

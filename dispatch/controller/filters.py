@@ -30,7 +30,7 @@ COLUMNS = (
     *("uuid", "state", "priority", "lock_count", "revision", "exit_code", "batch"),
     *("created_at", "modified_at", "started_at", "finished_at", "unmet_dependencies"),
 )
-_FIELDS: dict[str, sa.ColumnElement[Any]] = {name: _c[name] for name in (*COLUMNS, "name")}
+_FIELDS: dict[str, sa.ColumnElement[Any]] = {name: _c[name] for name in (*COLUMNS, "name", "team")}
 _FIELDS["failed"] = sa.case((FAILED, 1), else_=0)
 _NUMERIC = {"priority", "lock_count", "revision", "exit_code", "unmet_dependencies", "failed"}
 _TYPES: dict[type, sa.types.TypeEngine[Any]] = {int: Int, float: Real, str: Text}
@@ -42,6 +42,11 @@ _COMPARISONS: dict[str, Callable[[Any, Any], Any]] = {
     ">": operator.gt,
     ">=": operator.ge,
 }
+
+
+def in_scope(scope: str | None, team: sa.ColumnElement[str] = _c.team) -> Condition:
+    """What a caller with that scope may see. `team` may be the column of another table."""
+    return sa.true() if scope is None else team == scope
 
 
 def parse_filters(filters: Any, identity: str) -> list[Condition]:

@@ -1,8 +1,8 @@
 """What every route shares: tokens, parameters, and errors in Arvados's form."""
 
-import hmac
 from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import structlog
@@ -10,8 +10,18 @@ from aiohttp import web
 from pydantic import ValidationError
 from pydantic_core import from_json, to_json
 
-from dispatch.config.credentials import Credentials
-from dispatch.controller.errors import BadRequest, NotFound, StorageError, Unavailable, faults_of
+from dispatch.config.settings import Settings
+from dispatch.controller import records
+from dispatch.controller.auth import AUDIT, Access, Authenticator, Caller, audit, token_in_header
+from dispatch.controller.database import Database
+from dispatch.controller.errors import (
+    BadRequest,
+    Forbidden,
+    NotFound,
+    StorageError,
+    Unavailable,
+    faults_of,
+)
 from dispatch.model.controller import ControllerRefused
 
 log = structlog.get_logger()
@@ -23,12 +33,17 @@ MAX_WAIT = 60
 @dataclass(frozen=True, slots=True)
 class Call:
     request: web.Request
-    root: bool  # else it has the management token
+    caller: Caller
+    settings: Settings  # those in force now
     params: dict[str, str]
 
     @property
     def uuid(self) -> str:
         return self.request.match_info["uuid"]
+
+    def note(self, **details: object) -> None:
+        """Adds to this request's line in the audit log."""
+        self.request[AUDIT].update(details)
 
     def json(self, name: str, default: Any = None) -> Any:
         try:
@@ -55,47 +70,58 @@ Handler = Callable[[Call], Awaitable[web.StreamResponse]]
 
 @dataclass(frozen=True, slots=True)
 class Route:
+    """If its path has a {uuid}, the handler gets only containers that the caller may see."""
+
     method: str
     path: str
     handler: Handler
-    management: bool = False  # that token will do as well
+    access: Access = Access.ADMIN
     takes_form: bool = False  # parameters may come in the body, as Arvados allows
+    basic: bool = False  # the token may be the password of a Basic login
 
 
 def reply(value: Any, status: int = 200) -> web.Response:
     return web.Response(body=to_json(value), status=status, content_type="application/json")
 
 
-def definitions(routes: Iterable[Route], credentials: Credentials) -> list[web.RouteDef]:
-    found = []
-    for route in routes:
-        found.append(web.route(route.method, route.path, _guarded(route, credentials)))
-        if route.method == "GET" and route.takes_form:
-            found.append(web.post(route.path, _guarded(route, credentials)))
-    return found
+@dataclass(frozen=True, slots=True)
+class Guard:
+    """Stands before every route of the built-in controller."""
 
+    auth: Authenticator
+    database: Database
+    settings: Callable[[], Settings]  # those in force now, which a reload changes
 
-def _guarded(
-    route: Route, credentials: Credentials
-) -> Callable[[web.Request], Awaitable[web.StreamResponse]]:
-    async def handle(request: web.Request) -> web.StreamResponse:
-        scheme, _, token = request.headers.get("Authorization", "").partition(" ")
-        if scheme.lower() not in ("bearer", "oauth2") or not token:
+    def definitions(self, routes: Iterable[Route]) -> list[web.RouteDef]:
+        found = []
+        for route in routes:
+            found.append(web.route(route.method, route.path, partial(self._handle, route)))
+            if route.method == "GET" and route.takes_form:
+                found.append(web.post(route.path, partial(self._handle, route)))
+        return found
+
+    async def _handle(self, route: Route, request: web.Request) -> web.StreamResponse:
+        response = await _with_errors_as_replies(self._answer(route, request))
+        audit(request, route.access, response.status)
+        return response
+
+    async def _answer(self, route: Route, request: web.Request) -> web.StreamResponse:
+        if not (token := token_in_header(request, basic=route.basic)):
             return _refusal(401, "a token is needed, as Authorization: Bearer TOKEN")
-        root = _same(token, credentials.root_token)
-        if not root and not (route.management and _same(token, credentials.management_token)):
-            return _refusal(403, "this token may not do that")
+        caller = self.auth.authorize(request, token, route.access)
         if route.method not in (request.method, request.headers.get("X-Http-Method-Override")):
             return _refusal(405, "a POST here needs X-Http-Method-Override: GET")
-        return await _answer(route, request, root)
-
-    return handle
-
-
-async def _answer(route: Route, request: web.Request, root: bool) -> web.StreamResponse:
-    try:
+        if caller.scope is not None and (uuid := request.match_info.get("uuid")):
+            await self.database.read(partial(records.check_known, uuids=[uuid], scope=caller.scope))
         form = await _form(request) if route.takes_form and request.can_read_body else {}
-        return await route.handler(Call(request, root, {**request.query, **form}))
+        return await route.handler(
+            Call(request, caller, self.settings(), {**request.query, **form})
+        )
+
+
+async def _with_errors_as_replies(answer: Awaitable[web.StreamResponse]) -> web.StreamResponse:
+    try:
+        return await answer
     except BadRequest as error:
         return _refusal(400, *error.args)
     except ValidationError as error:
@@ -106,6 +132,8 @@ async def _answer(route: Route, request: web.Request, root: bool) -> web.StreamR
         return _refusal(413, f"the request is larger than {MAX_BODY // 2**20}MiB")
     except (ConnectionError, web.RequestPayloadError):
         return _refusal(400, "the request's body was cut short or garbled")
+    except Forbidden as error:
+        return _refusal(403, str(error))
     except NotFound as error:
         return _refusal(404, str(error))
     except ControllerRefused as error:
@@ -125,10 +153,6 @@ async def _form(request: web.Request) -> dict[str, str]:
     except (ValueError, LookupError):
         raise BadRequest("the request's body is not a form") from None
     return {name: value for name, value in fields.items() if isinstance(value, str)}
-
-
-def _same(token: str, known: str) -> bool:
-    return hmac.compare_digest(token.encode(errors="replace"), known.encode())
 
 
 def _refusal(status: int, *errors: str) -> web.Response:

@@ -76,7 +76,9 @@ def _prune_step(tx: Transaction, retention: float) -> bool:
         tx.sql.execute(_CLEAR_OUTPUT_SIZE, keys)
         return True
     expired = list(load_by_id(tx.sql, ids))
-    tx.counts.subtract((it.batch, it.lifecycle.state, it.lifecycle.failed) for it in expired)
+    tx.counts.subtract(
+        (it.team, it.batch, it.lifecycle.state, it.lifecycle.failed) for it in expired
+    )
     tx.sql.execute(containers.delete().where(among(_c.id, ids)))
     tx.sql.execute(_DELETE_EMPTY_ARRAYS, {"ids": list({it.array_id for it in expired} - {None})})
     return True

@@ -13,8 +13,10 @@ from typing import Any, NamedTuple
 import sqlalchemy as sa
 from sqlalchemy import Connection, bindparam, case, func, select
 
+from dispatch.controller.auth import Access, Caller
 from dispatch.controller.costs import DOLLAR, scaled
 from dispatch.controller.errors import BadRequest, NotFound
+from dispatch.controller.filters import in_scope
 from dispatch.controller.schema import arrays, attempts, batch_counts, containers, instances
 from dispatch.controller.spec import Spec
 from dispatch.controller.sql import Query, Statement, Text, among, encode, json_table
@@ -36,6 +38,7 @@ class Row(NamedTuple):
     revision: int
     exit_code: int | None
     unmet_dependencies: int
+    team: str
     batch: str
     created_at: str
     modified_at: str
@@ -51,7 +54,9 @@ class Row(NamedTuple):
         return status(self[1:6], lock_holder)
 
     def container(self) -> Container:
-        return load_spec(self.spec).container(self.uuid, _moment(self.created_at), self.id)
+        return load_spec(self.spec).container(
+            self.uuid, _moment(self.created_at), self.id, self.team
+        )
 
 
 def status(columns: Sequence[Any], lock_holder: str) -> Status:
@@ -127,8 +132,8 @@ class View:
     fields: Sequence[str]
 
     @classmethod
-    def selecting(cls, select: Any, lock_holder: str, *, root: bool) -> "View":
-        visible = [name for name in FIELDS if root or name != "environment"]
+    def selecting(cls, select: Any, lock_holder: str, caller: Caller) -> "View":
+        visible = [name for name in FIELDS if caller.may(Access.WRITE) or name != "environment"]
         if select is None:
             return cls(lock_holder, visible)
         if not isinstance(select, list) or not all(name in visible for name in select):
@@ -159,21 +164,39 @@ class View:
         return {name: record[name] for name in self.fields}
 
 
-def check_known(sql: Connection, uuids: Sequence[str]) -> None:
+def check_known(sql: Connection, uuids: Sequence[str], scope: str | None) -> None:
+    """Raises NotFound unless they all exist, within that scope."""
     [uuid] = json_table(sa.literal(encode([uuid] for uuid in uuids)), Text)
-    unknown = sql.scalar(select(uuid).where(~sa.exists().where(_c.uuid == uuid)).limit(1))
+    known = sa.exists().where(_c.uuid == uuid, in_scope(scope))
+    unknown = sql.scalar(select(uuid).where(~known).limit(1))
     if unknown is not None:
         raise NotFound(unknown)
 
 
-_COUNTS = select(batch_counts).where(batch_counts.c["count"] > 0).order_by(batch_counts.c.batch)
+def _in_bound_scope(team: sa.ColumnElement[str]) -> sa.ColumnElement[bool]:
+    """As `in_scope`, for a statement that is compiled once."""
+    return team == func.coalesce(bindparam("scope", type_=Text), team)
+
+
+_b = batch_counts.c
+_COUNTS = (
+    select(*_b["batch", "state", "failed", "count"])
+    .where(_b["count"] > 0, _in_bound_scope(_b.team))
+    .order_by(_b.batch)
+)
 _ALL_COUNTS = Query(_COUNTS)
-_BATCH_COUNTS = Query(_COUNTS.where(batch_counts.c.batch == bindparam("batch")))
+_BATCH_COUNTS = Query(_COUNTS.where(_b.batch == bindparam("batch")))
 
 
-def batches(sql: Connection, only: str | None) -> list[Record]:
-    rows = _ALL_COUNTS(sql) if only is None else _BATCH_COUNTS(sql, batch=only)
-    return _totals("batch", rows)
+def batches(sql: Connection, only: str | None, scope: str | None) -> list[Record]:
+    if only is None:
+        return _totals("batch", _ALL_COUNTS(sql, scope=scope))
+    return _totals("batch", _BATCH_COUNTS(sql, batch=only, scope=scope))
+
+
+def teams_with_batch(sql: Connection, batch: str) -> list[str]:
+    having = _b.batch == batch, _b["count"] > 0
+    return list(sql.scalars(select(_b.team).where(*having).distinct().order_by(_b.team)))
 
 
 _FAILED = func.coalesce(_c.exit_code, 1) != 0
@@ -181,16 +204,16 @@ _IN_PIPELINE = _c.array_id.is_not(None) | _c.spec.contains('"after":')
 _BY_NAME = Query(
     select(_c.name, _c.state, func.count(), func.count().filter(_FAILED))
     .add_columns(func.count().filter(_IN_PIPELINE))
-    .where(_c.batch == bindparam("batch"))
+    .where(_c.batch == bindparam("batch"), _in_bound_scope(_c.team))
     .group_by(_c.name, _c.state)
     .order_by(func.min(_c.id))
     .limit(MAX_NAMES + 1)
 )
 
 
-def steps(sql: Connection, batch: str) -> list[Record]:
+def steps(sql: Connection, batch: str, scope: str | None) -> list[Record]:
     """Counts by name, with # for digits. There are none unless the batch has arrays or `after`."""
-    rows = _BY_NAME(sql, batch=batch)
+    rows = _BY_NAME(sql, batch=batch, scope=scope)
     if len(rows) > MAX_NAMES or not any(in_pipeline for *_, in_pipeline in rows):
         return []
     counts: list[Sequence[Any]] = []

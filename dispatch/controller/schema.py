@@ -11,7 +11,7 @@ from sqlalchemy import Column, ForeignKey, Index, Table
 
 from dispatch.controller.sql import Int, Real, Text
 
-VERSION = 3
+VERSION = 4
 
 metadata = sa.MetaData()
 
@@ -71,6 +71,7 @@ containers = Table(
     _required("name", Text, ""),
     _required("batch", Text),
     _required("spec", Text),  # JSON; blank for a member of an array, which shares the array's
+    _required("team", Text, ""),
 )
 _c = containers.c
 _finished = _c.finished_uptime.is_not(None)
@@ -110,8 +111,20 @@ batch_counts = Table(
     _key("batch", Text),
     _key("state", Text),
     _key("failed", Int),  # 0 or 1
+    _key("team", Text),
     _required("count", Int),
     sqlite_with_rowid=False,
+)
+
+tokens = Table(
+    "tokens",
+    metadata,
+    _key("name", Text),
+    _required("digest", Text),
+    _required("team", Text),
+    _required("role", Text),
+    _required("created_at", Text),
+    _required("created_by", Text),
 )
 
 submissions = Table(

@@ -220,7 +220,9 @@ class Spec:
         first, last = map(int, self.array.split("-"))
         return range(first, last + 1)
 
-    def container(self, uuid: str, created_at: datetime, number: int = 0) -> Container:
+    def container(
+        self, uuid: str, created_at: datetime, number: int = 0, team: str = ""
+    ) -> Container:
         """What the scheduler needs."""
         request = Request(
             millicores=round(self.vcpus * 1000),
@@ -233,7 +235,16 @@ class Spec:
             avoid_stopping=self.avoid_stopping,
         )
         batch, kind = sys.intern(self.batch), sys.intern(self._kind())
-        return Container(uuid, _shared(request), created_at, self.name, batch, kind, number=number)
+        return Container(
+            uuid,
+            _shared(request),
+            created_at,
+            self.name,
+            batch,
+            kind,
+            number=number,
+            team=sys.intern(team),
+        )
 
     def job(self, attempt: Attempt, array_index: int | None = None) -> Job:
         """What the runner needs."""

@@ -20,6 +20,7 @@ from dispatch.controller.notifier import ANY_CHANGE, ChangeNotifier
 from dispatch.controller.pruning import prune_forever
 from dispatch.controller.records import PAGE, SEARCH, STATUS
 from dispatch.controller.sql import Int, Query, Statement, among, unindexed
+from dispatch.controller.tokens import Tokens
 from dispatch.model.clock import Clock
 from dispatch.model.container import Attempt, Container, Job, State, Status
 from dispatch.model.controller import (
@@ -105,6 +106,7 @@ class Store:
         section = settings.containers
         self.database = database
         self.notifier = notifier
+        self.tokens = Tokens(database)
         self.lock_holder = f"{database.cluster_id}-gj3su-{0:015}"
         self.limits = rules.Limits(section.max_dispatch_attempts, section.max_retry_attempts)
         self._poll_seconds = min(section.cloud_vms.poll_interval, MAX_POLL)
@@ -214,14 +216,15 @@ async def open_store(
     async with open_database(
         engine, settings.cluster_id, clock, notifier.notify, read_only=read_only
     ) as database:
-        pruning = None
+        store, pruning = Store(database, notifier, settings), None
+        await store.tokens.load()
         if not read_only:
             backup.mark_in_use(settings, engine)
             if settings.database_url:
                 await database.write(partial(_share_credentials, settings=settings))
             pruning = asyncio.create_task(prune_forever(database, settings.dispatch.retention))
         try:
-            yield Store(database, notifier, settings)
+            yield store
         finally:
             notifier.close()
             if pruning:

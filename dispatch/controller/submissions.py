@@ -35,6 +35,7 @@ _columns = dict(
 )
 _columns |= {
     "submitted_priority": _columns["priority"],
+    "team": bindparam("team", type_=Text),
     "created_at": bindparam("now", type_=Text),
     "modified_at": bindparam("now", type_=Text),
     "submitted_uptime": bindparam("uptime", type_=Real),
@@ -69,6 +70,7 @@ class Uuids(NamedTuple):
 
 
 def store(tx: Transaction, submission: Submission, key: str) -> Uuids:
+    key = f"{submission.team}:{key}" if submission.team else key  # each team has its own keys
     cluster_id, submitted = tx.sql.execute(_COUNTERS).one()
     if earlier := tx.sql.execute(_EARLIER, {"key": key}).first():
         digest, first_id, count = earlier
@@ -77,17 +79,18 @@ def store(tx: Transaction, submission: Submission, key: str) -> Uuids:
         return Uuids.of(cluster_id, key, first_id, count)
 
     uuids = Uuids.of(cluster_id, key, submitted + 1, submission.count)
-    _insert(tx, uuids, submission.entries())
-    dependencies.add(tx, uuids.ids, submission.dependents)
+    _insert(tx, uuids, submission.entries(), submission.team)
+    dependencies.add(tx, uuids.ids, submission.dependents, submission.team)
     tx.sql.execute(_COUNT_SUBMITTED, {"total": uuids.ids[-1]})
     place = {"first_id": uuids.ids.start, "count": submission.count, "uptime": tx.uptime}
     tx.sql.execute(_REMEMBER, {"key": key, "digest": submission.digest, **place})
     return uuids
 
 
-def _insert(tx: Transaction, uuids: Uuids, entries: Iterable[Entry]) -> None:
+def _insert(tx: Transaction, uuids: Uuids, entries: Iterable[Entry], team: str) -> None:
     first_id = uuids.ids.start
     revision_offset = tx.take_revisions(len(uuids.ids)) - first_id
+    common = {"team": team, "now": tx.now, "uptime": tx.uptime}
     rows: list[Row] = []
     array_rows: list[Row] = []
     for priority, retries, name, batch, spec, size, first_index in entries:
@@ -99,8 +102,8 @@ def _insert(tx: Transaction, uuids: Uuids, entries: Iterable[Entry]) -> None:
         for key in range(first_id, first_id + size):
             rows.append((key, uuids.pattern % key, key + revision_offset, *shared))
             if len(rows) == CHUNK or key == uuids.ids[-1]:
-                tx.sql.execute(_INSERT, {"rows": encode(rows), "now": tx.now, "uptime": tx.uptime})
+                tx.sql.execute(_INSERT, {"rows": encode(rows), **common})
                 rows.clear()
-        tx.counts[batch, State.QUEUED, False] += size
+        tx.counts[team, batch, State.QUEUED, False] += size
         first_id += size
     _INSERT_ARRAYS(tx.sql, array_rows)

@@ -1,28 +1,29 @@
 """The routes for containers' owners: submit, output, cancel, retry, batches and cost."""
 
 import secrets
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 
 from aiohttp import web
 from pydantic import BaseModel, ConfigDict, Field, RootModel
 from sqlalchemy import bindparam, select
 
-from dispatch.config.settings import Settings
 from dispatch.controller import attempts, containers, costs, records, rules, schema, submissions
 from dispatch.controller.admission import read_submission
+from dispatch.controller.auth import Access
 from dispatch.controller.database import Database, Transaction
 from dispatch.controller.errors import BadRequest
 from dispatch.controller.filters import FAILED, NOT_FINAL
 from dispatch.controller.http import Call, Route, reply
 from dispatch.controller.notifier import ChangeNotifier
-from dispatch.controller.spec import Name
+from dispatch.controller.spec import MAX_NAME, Name
 from dispatch.controller.sql import Condition, Query
 
 BASE = "/dispatch/v1"
 CHUNK = 2**14  # bytes of a submission that are checked before other tasks get a turn
 STEP = 500  # containers in one transaction, so that other writes get their turn
 MAX_KEY = 200
+MAX_LOGGED = 100  # UUIDs in one line of the audit log
 
 
 class Selection(BaseModel):
@@ -41,10 +42,11 @@ class Action:
     def __init__(self, rule: containers.Rule, applies_to: Condition, *, ends: bool) -> None:
         self._rule = rule
         self._ends = ends
-        uuid, batch = schema.containers.c["uuid", "batch"]
+        uuid, batch, team = schema.containers.c["uuid", "batch", "team"]
         self.next_in_batch = Query(
             select(uuid)
             .where(batch == bindparam("batch"), uuid > bindparam("after"), applies_to)
+            .where(team == bindparam("team"))
             .order_by(uuid)
             .limit(STEP)
         )
@@ -60,22 +62,19 @@ RETRY = Action(rules.retry, FAILED, ends=False)
 
 
 class UserApi:
-    def __init__(
-        self, database: Database, notifier: ChangeNotifier, settings: Callable[[], Settings]
-    ) -> None:
+    def __init__(self, database: Database, notifier: ChangeNotifier) -> None:
         self._database = database
         self._notifier = notifier
-        self._settings = settings
 
     def routes(self) -> list[Route]:
         return [
-            Route("POST", f"{BASE}/submit", self.submit),
-            Route("GET", f"{BASE}/containers/{{uuid}}/output", self.output, management=True),
-            Route("POST", f"{BASE}/cancel", self.cancel, management=True),
-            Route("POST", f"{BASE}/retry", self.retry),
-            Route("GET", f"{BASE}/batches", self.batches, management=True),
-            Route("GET", f"{BASE}/steps", self.steps, management=True),
-            Route("GET", f"{BASE}/cost", self.cost, management=True),
+            Route("POST", f"{BASE}/submit", self.submit, Access.WRITE),
+            Route("GET", f"{BASE}/containers/{{uuid}}/output", self.output, Access.READ),
+            Route("POST", f"{BASE}/cancel", self.cancel, Access.CANCEL),
+            Route("POST", f"{BASE}/retry", self.retry, Access.WRITE),
+            Route("GET", f"{BASE}/batches", self.batches, Access.READ),
+            Route("GET", f"{BASE}/steps", self.steps, Access.READ),
+            Route("GET", f"{BASE}/cost", self.cost, Access.OPERATE),
         ]
 
     async def submit(self, call: Call) -> web.Response:
@@ -84,10 +83,11 @@ class UserApi:
             raise BadRequest(f"Idempotency-Key: longer than {MAX_KEY} characters")
         batch = RootModel[Name | None].model_validate(call.params.get("batch")).root
         chunks = call.request.content.iter_chunked(CHUNK)
-        submission = await read_submission(chunks, self._settings(), batch)
+        submission = await read_submission(chunks, call.settings, call.caller, batch)
         uuids = await self._database.write(
             partial(submissions.store, submission=submission, key=key)
         )
+        call.note(Containers=submission.count, First=uuids.pattern % uuids.ids.start, Batch=batch)
         return reply({"uuids": await uuids.listed()})
 
     async def output(self, call: Call) -> web.Response:
@@ -113,11 +113,12 @@ class UserApi:
         return await self._apply(call, RETRY)
 
     async def batches(self, call: Call) -> web.Response:
-        query = partial(records.batches, only=call.params.get("batch"))
+        query = partial(records.batches, only=call.params.get("batch"), scope=call.caller.scope)
         return reply({"items": await self._database.read(query)})
 
     async def steps(self, call: Call) -> web.Response:
-        query = partial(records.steps, batch=call.params.get("batch", ""))
+        batch = call.params.get("batch", "")
+        query = partial(records.steps, batch=batch, scope=call.caller.scope)
         return reply({"items": await self._database.read(query)})
 
     async def cost(self, call: Call) -> web.Response:
@@ -125,24 +126,38 @@ class UserApi:
         return reply(await self._database.read(query))
 
     async def _apply(self, call: Call, action: Action) -> web.Response:
+        scope = call.caller.scope
         match Selection.model_validate_json(await call.request.read()):
             case Selection(uuids=list(uuids), batch=None):
-                await self._database.read(partial(records.check_known, uuids=uuids))
+                await self._database.read(partial(records.check_known, uuids=uuids, scope=scope))
+                call.note(Containers=len(uuids), UUIDs=uuids[:MAX_LOGGED])
                 changed = 0
                 for start in range(0, len(uuids), STEP):
                     step = partial(action.apply, uuids=uuids[start : start + STEP])
                     changed += await self._database.write(step)
                 return reply({"changed": changed})
             case Selection(uuids=None, batch=str(batch), limit=limit, cursor=cursor):
-                return reply(await self._apply_to_batch(action, batch, cursor, limit))
+                call.note(Batch=batch[:MAX_NAME])
+                team = await self._team_of(batch, scope)
+                return reply(await self._apply_to_batch(action, team, batch, cursor, limit))
         raise BadRequest("expected either uuids or batch")
 
+    async def _team_of(self, batch: str, scope: str | None) -> str:
+        """Batches of one name in several teams have nothing to do with one another."""
+        if scope is not None:
+            return scope
+        teams = await self._database.read(partial(records.teams_with_batch, batch=batch))
+        if len(teams) > 1:
+            names = ", ".join(map(repr, teams))
+            raise BadRequest(f"the teams {names} each have a batch {batch!r}: choose with --team")
+        return teams[0] if teams else ""
+
     async def _apply_to_batch(
-        self, action: Action, batch: str, after: str, limit: int | None
+        self, action: Action, team: str, batch: str, after: str, limit: int | None
     ) -> dict[str, object]:
         changed = 0
         while rows := await self._database.read(
-            partial(action.next_in_batch, batch=batch, after=after)
+            partial(action.next_in_batch, team=team, batch=batch, after=after)
         ):
             uuids = [uuid for (uuid,) in rows]
             changed += await self._database.write(partial(action.apply, uuids=uuids))

@@ -51,6 +51,7 @@ class Container:
     kind: str = ""  # containers of one kind are expected to run about as long
     fault: str = ""  # why the record cannot be read, if it cannot
     number: int = 0  # its place in the order of submission, where the controller tells
+    team: str = ""  # blank: it belongs to no team
 
 
 def kind_of(name: str, image: str, command: Sequence[str]) -> str:

@@ -19,6 +19,7 @@ from dispatch.config.credentials import FILE_NAME, Credentials, ensure_credentia
 from dispatch.config.errors import ConfigError
 from dispatch.config.servable import check_servable
 from dispatch.config.settings import Settings
+from dispatch.controller.auth import Authenticator
 from dispatch.controller.backup import MARKER
 from dispatch.controller.engines import SQLITE_FILE
 from dispatch.controller.store import open_store
@@ -80,7 +81,7 @@ async def _open(settings: Settings, narrator: Narrator, stack: AsyncExitStack) -
         public_key=public_key(credentials),
         rng=SystemRandom(),
     )
-    management = open_management(dispatcher, credentials.management_token)
+    management = open_management(dispatcher, Authenticator(credentials.management_token))
     app.add_routes(await stack.enter_async_context(management))
     runner = runner_of(app)
     stack.push_async_callback(runner.cleanup)

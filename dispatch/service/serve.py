@@ -21,7 +21,8 @@ from dispatch.config.errors import ConfigError
 from dispatch.config.load import load_settings
 from dispatch.config.servable import check_servable
 from dispatch.config.settings import Settings
-from dispatch.controller.app import MAX_BODY, controller_routes
+from dispatch.controller.app import MAX_BODY, controller_routes, make_guard
+from dispatch.controller.auth import Authenticator
 from dispatch.controller.errors import Disconnected, InUse, Unavailable
 from dispatch.controller.store import Store, open_store
 from dispatch.model.clock import Clock
@@ -33,7 +34,7 @@ from dispatch.service.systemd import notify
 
 log = structlog.get_logger()
 
-RELOADED = {"daemons", "secrets"}  # the keys of the Dispatch section that SIGHUP reads again
+RELOADED = {"daemons", "secrets", "teams"}  # the keys of Dispatch that SIGHUP reads again
 STANDBY_INTERVAL = 1.0
 
 
@@ -124,10 +125,13 @@ async def open_service(settings: Settings) -> AsyncIterator[Service]:
             public_key=public_key(credentials),
             rng=SystemRandom(),
         )
+        auth = Authenticator(credentials.management_token)
         if isinstance(controller, Store):
-            app.add_routes(controller_routes(controller, credentials, lambda: dispatcher.settings))
-            app.add_routes(terminal_routes(dispatcher.pool, credentials))
-        management = open_management(dispatcher, credentials.management_token)
+            guard = make_guard(controller, credentials, lambda: dispatcher.settings)
+            auth = guard.auth
+            app.add_routes(controller_routes(controller, guard))
+            app.add_routes(terminal_routes(dispatcher.pool, guard))
+        management = open_management(dispatcher, auth)
         app.add_routes(await stack.enter_async_context(management))
         await runner.setup()
         yield Service(dispatcher, controller, credentials, await listen(runner, settings))
@@ -170,7 +174,7 @@ def _reloaded(current: Settings) -> Settings | None:
         log.error("configuration not reloaded", Faults=[str(fault) for fault in error.faults])
         return None
     if written.model_dump() != settings.model_dump():
-        log.warning("only Dispatch.Daemons and Dispatch.Secrets are reloaded: restart for the rest")
+        log.warning("only Dispatch.Daemons, Secrets and Teams are reloaded: restart for the rest")
     return settings
 
 

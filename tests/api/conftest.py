@@ -5,6 +5,7 @@ from aiohttp import ClientSession, web
 from aiohttp.test_utils import TestServer
 
 from dispatch.api.app import open_management
+from dispatch.controller.auth import Authenticator
 from tests.arvados.conftest import arvados, installed, release, site  # noqa: F401
 from tests.support.service import MANAGEMENT_TOKEN
 from tests.support.world import World
@@ -21,7 +22,9 @@ async def served():
             stack.push_async_callback(world.kill)
             app = web.Application()
             app.add_routes(
-                await stack.enter_async_context(open_management(world.dispatcher, token))
+                await stack.enter_async_context(
+                    open_management(world.dispatcher, Authenticator(token))
+                )
             )
             server = await stack.enter_async_context(TestServer(app))
             world.url = f"http://127.0.0.1:{server.port}"

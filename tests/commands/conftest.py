@@ -12,6 +12,7 @@ from click.testing import CliRunner
 
 from dispatch.api.http import guarded, reply_items
 from dispatch.cli.main import main
+from dispatch.controller.auth import Access, Authenticator
 from tests.support.controller import MANAGEMENT, ROOT, serve_controller
 from tests.support.programs import free_port
 from tests.support.settings import config_text
@@ -53,8 +54,8 @@ class User:
 
         base = "/arvados/v1/dispatch"
         routes = [
-            web.get(f"{base}/containers", guarded(entries, MANAGEMENT)),
-            web.get(f"{base}/container", guarded(entry, MANAGEMENT)),
+            web.get(f"{base}/containers", guarded(entries, Authenticator(MANAGEMENT), Access.READ)),
+            web.get(f"{base}/container", guarded(entry, Authenticator(MANAGEMENT), Access.READ)),
         ]
         return serve_controller(self.directory, port=self.port, routes=routes, **sections)
 

@@ -5,33 +5,11 @@ import json
 
 import pytest
 
-from dispatch.controller.app import MAX_BODY, controller_routes
+from dispatch.controller.app import MAX_BODY
 from dispatch.model.controller import Progress
-from tests.support.controller import CREDENTIALS, MANAGEMENT, TRUE
-from tests.support.settings import make_settings
+from tests.support.controller import MANAGEMENT, TRUE
 
 LIST = "/arvados/v1/containers"
-
-
-async def test_every_route_needs_a_token_and_few_take_the_management_one(controller):
-    definitions = controller_routes(controller.store, CREDENTIALS, make_settings)
-    routes = [(route.method, route.path) for route in definitions]
-    uuid, open_to_management = await controller.submit_one(), set()
-    for method, path in routes:
-        target = path.format(uuid=uuid)
-        assert (await controller.send(method, target, token=None))[0] == 401
-        assert (await controller.send(method, target, token="wrong-é"))[0] == 403
-        if (await controller.send(method, target, token=MANAGEMENT))[0] not in (403, 405):
-            open_to_management.add(f"{method} {path.split('/v1/')[1]}")
-    assert open_to_management == {
-        "GET containers",
-        "GET containers/{uuid}",
-        "GET containers/{uuid}/output",
-        "GET batches",
-        "GET steps",
-        "GET cost",
-        "POST cancel",
-    }
 
 
 async def test_the_management_token_sees_no_environment(controller):

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dispatch.controller import admission
+from dispatch.controller import admission, auth
 from dispatch.controller.errors import BadRequest
 from dispatch.controller.spec import OPTIONS
 from tests.support.controller import TRUE
@@ -127,7 +127,7 @@ SETTINGS = make_settings()
 @given(st.dictionaries(st.sampled_from(FIELDS), ANY_JSON, max_size=2))
 def test_any_record_is_either_understood_or_refused_by_field(fields):
     try:
-        spec = admission.parse_spec(TRUE | fields, SETTINGS)
+        spec = admission.parse_spec(TRUE | fields, SETTINGS, auth.ROOT)
     except BadRequest as error:
         assert all(fault.startswith(tuple(fields)) for fault in error.args)
     else:

@@ -4,6 +4,7 @@ import gzip
 import json
 import re
 import socket
+from collections import defaultdict
 from contextlib import suppress
 from importlib.resources import files
 from pathlib import PurePath
@@ -47,7 +48,10 @@ def routes(site):
     """Every method and path that the running application has."""
     values = {"uuid": site.uuid, "action": "kill", "rest": "instances"}
     listed = json.loads((site.directory / "routes").read_text())
-    return [(method.replace("*", "GET"), path.format(**values)) for method, path in listed]
+    return [
+        (method.replace("*", "GET"), path.format_map(defaultdict(lambda: "x", values)))
+        for method, path in listed
+    ]
 
 
 def request(method, target, token=None, body=b"", **headers):

@@ -9,7 +9,7 @@ import aiohttp
 from aiohttp import web
 
 from dispatch.config.credentials import Credentials
-from dispatch.controller.app import MAX_BODY, controller_routes
+from dispatch.controller.app import MAX_BODY, controller_routes, make_guard
 from dispatch.controller.store import Store, open_store
 from dispatch.model.clock import Clock
 from dispatch.model.container import Cause, Ending
@@ -67,6 +67,10 @@ class Served:
         assert status == 200, reply
         return reply["uuids"]
 
+    async def token(self, team, role="user"):
+        """For a team of Dispatch.Teams."""
+        return (await self.post("tokens", name=f"{team}-{role}", team=team, role=role))["token"]
+
     async def submit_one(self, **fields):
         return (await self.submit(TRUE | fields))[0]
 
@@ -108,7 +112,8 @@ async def serve_controller(
     settings, clock = make_settings(**sections), clock or Clock()
     async with open_store(settings, clock) as store:
         app = web.Application(client_max_size=MAX_BODY)
-        app.add_routes(controller_routes(store, CREDENTIALS, reloaded or (lambda: settings)))
+        guard = make_guard(store, CREDENTIALS, reloaded or (lambda: settings))
+        app.add_routes(controller_routes(store, guard))
         app.add_routes(routes)
         runner = web.AppRunner(app, access_log=None, shutdown_timeout=0.05)
         await runner.setup()

@@ -1,0 +1,59 @@
+"""Every route, and who may use it. The test that walks them fails on one that is not here."""
+
+from typing import NamedTuple
+
+ANYONE = None  # it needs no token, and holds no data
+READ = {"viewer", "user", "admin", "management", "root"}
+CANCEL = {"user", "admin", "management", "root"}
+WRITE = {"user", "admin", "root"}
+OPERATE = {"admin", "management", "root"}
+ADMIN = {"admin", "root"}
+
+
+class Probe(NamedTuple):
+    """A request that names something of the team `theirs`, by {uuid}, {name} or {batch}.
+
+    Sent by a user or viewer of another team, it must reveal nothing of that, and change nothing.
+    """
+
+    roles: set[str] | None
+    query: str = ""
+    body: str = ""
+
+
+ROUTES = {
+    "GET /arvados/v1/api_client_authorizations/current": Probe(ADMIN),
+    "GET /arvados/v1/containers": Probe(READ),
+    "POST /arvados/v1/containers": Probe(READ),
+    "GET /arvados/v1/containers/{uuid}": Probe(READ),
+    "POST /arvados/v1/containers/{uuid}": Probe(READ),
+    "PUT /arvados/v1/containers/{uuid}": Probe(WRITE, 'container={"state":"Cancelled"}'),
+    "POST /arvados/v1/containers/{uuid}/lock": Probe(ADMIN),
+    "POST /arvados/v1/containers/{uuid}/unlock": Probe(ADMIN),
+    #
+    "POST /dispatch/v1/submit": Probe(WRITE, body='{"command": ["true"], "after": "{uuid}"}'),
+    "GET /dispatch/v1/containers/{uuid}/output": Probe(READ),
+    "GET /dispatch/v1/containers/{uuid}/exec": Probe(WRITE),
+    "GET /dispatch/v1/ssh": Probe(ADMIN, "instance_id={instance}"),
+    "POST /dispatch/v1/cancel": Probe(CANCEL, body='{"batch": "{batch}"}'),
+    "POST /dispatch/v1/retry": Probe(WRITE, body='{"uuids": ["{uuid}"]}'),
+    "GET /dispatch/v1/batches": Probe(READ),
+    "GET /dispatch/v1/steps": Probe(READ, "batch={batch}"),
+    "GET /dispatch/v1/cost": Probe(OPERATE),
+    "GET /dispatch/v1/tokens": Probe(ADMIN),
+    "POST /dispatch/v1/tokens": Probe(ADMIN),
+    "DELETE /dispatch/v1/tokens/{name}": Probe(ADMIN),
+    #
+    "GET /arvados/v1/dispatch/containers": Probe(READ),
+    "GET /arvados/v1/dispatch/container": Probe(READ, "container_uuid={uuid}"),
+    "POST /arvados/v1/dispatch/containers/kill": Probe(CANCEL, "container_uuid={uuid}"),
+    "GET /arvados/v1/dispatch/instances": Probe(OPERATE),
+    "POST /arvados/v1/dispatch/instances/{action}": Probe(OPERATE, "instance_id={instance}"),
+    "* //arvados/v1/dispatch/{rest}": Probe(ANYONE),
+    "GET /metrics": Probe(OPERATE),
+    "GET /metrics.json": Probe(OPERATE),
+    "GET /_health/ping": Probe(READ),
+    "GET /dashboard/overview": Probe(OPERATE),
+    "GET /dashboard/instance": Probe(OPERATE, "instance_id={instance}"),
+    "GET /dashboard/find": Probe(OPERATE),
+}
