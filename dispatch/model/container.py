@@ -88,6 +88,17 @@ class ExecutorRun:
 
 
 @dataclass(frozen=True, slots=True)
+class HealthCheck:
+    """With neither `command` nor `http`, a container is ready once it has run for a moment."""
+
+    command: tuple[str, ...] = ()
+    http: str = ""  # a path to GET
+    port: int = 0
+    interval: float = 5.0
+    timeout: float = 10.0
+
+
+@dataclass(frozen=True, slots=True)
 class Job:
     """What our runner needs to run a container of the built-in controller."""
 
@@ -106,6 +117,7 @@ class Job:
     shm: int | None = None  # the size of /dev/shm in bytes; None: as large as its RAM
     pull: Literal["missing", "always"] = "missing"
     executors: tuple[Executor, ...] = ()  # if there are any, they run in place of `command`
+    health_check: HealthCheck | None = None
 
 
 class Cause(StrEnum):

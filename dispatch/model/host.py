@@ -31,6 +31,12 @@ class Phase(StrEnum):
     EXITED = "exited"  # seen to be gone, so its room is free
 
 
+class Health(StrEnum):
+    STARTING = "starting"  # its check has not passed yet, or it has none
+    READY = "ready"
+    FAILED = "failed"  # for good
+
+
 @dataclass(frozen=True, slots=True)
 class Process:
     """One attempt on a VM. crunch-run reports only the UUID."""
@@ -43,6 +49,8 @@ class Process:
     output_size: int = 0  # final once it has exited
     ending: Ending | None = None  # set once it has exited
     stuck: bool = False  # it has outlived SIGKILL
+    health: Health = Health.STARTING
+    health_detail: str = ""  # why it is not ready
     image_digest: str = ""  # such as sha256:..., once the image is on the VM
     executors: tuple[ExecutorRun, ...] = ()
 

@@ -106,6 +106,9 @@ class Request:
     preemptible: bool = False
     supervisor: bool = False
     avoid_stopping: bool = False
+    # Set for a replica, which never ends by itself. Those with one value are spread over instances.
+    service: str = ""
+    compact: bool = False  # a replica that should keep off large instances, even busy ones
 
 
 @dataclass(frozen=True, slots=True)

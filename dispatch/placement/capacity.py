@@ -39,6 +39,8 @@ class Shape:
     ports: frozenset[Port] = frozenset()
     supervisor: bool = False
     avoid_stopping: bool = False
+    service: str = ""  # these two are the Request's
+    compact: bool = False
     types: TypeSet = TypeSet()
     # In dollars an hour: its part of the cheapest type, were that filled with its like.
     worth: float = 0.0

@@ -34,10 +34,11 @@ class Chooser:
         )
         avoid_stopping = request.avoid_stopping or self._settings.dispatch.avoid_stopping
         flags = (request.preemptible, request.supervisor, avoid_stopping)
-        key = (needs, request.gpu, request.ports, flags)
+        key = (needs, request.gpu, request.ports, flags, request.service, request.compact)
         shape = self._shapes.get(key)
         if shape is None:
             shape = Shape(needs, request.ports, request.supervisor, avoid_stopping)
+            shape = replace(shape, service=request.service, compact=request.compact)
             shape = self._shapes[key] = self._with_types(shape, request)
         return shape
 

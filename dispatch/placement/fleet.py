@@ -25,6 +25,12 @@ class Tenant(NamedTuple):
     shape: Shape
     kind: str
     since: float
+    retired: bool = False  # it is a replica that has been told to stop
+
+    @property
+    def lasts(self) -> bool:
+        """Whether it holds its room for good, as a replica does."""
+        return bool(self.shape.service) and not self.retired
 
 
 class InstanceView(NamedTuple):
@@ -40,6 +46,14 @@ class InstanceView(NamedTuple):
     unsent: bool = False  # the cloud has not been asked yet, so cancelling it costs nothing
     idle_since: float | None = None  # None unless the planner may retire it
     kept_until: float = -inf  # it is not retired for being idle before this
+
+    def could_hold(self, shape: Shape) -> bool:
+        """Whether the shape would fit once all that can be waited for had ended."""
+        capacity = self.empty
+        for tenant in self.tenants:
+            if tenant.lasts or tenant.shape.supervisor:
+                capacity = capacity.after(tenant.shape)
+        return bool(capacity.holds(shape))
 
 
 @dataclass(eq=False)
@@ -63,6 +77,8 @@ class Fleet:
         self.unsent: dict[int, InstanceView] = {}
         self.leaving: dict[int, InstanceView] = {}
         self.supervising: dict[int, InstanceView] = {}
+        self.pinned: dict[int, InstanceView] = {}  # those that have a tenant that lasts
+        self.hosts: dict[str, dict[int, InstanceView]] = {}  # the same, by Shape.service
         self._buckets: dict[Availability, dict[tuple[str, int], _Bucket]] = {
             availability: {} for availability in Availability
         }
@@ -89,6 +105,9 @@ class Fleet:
             buckets = self._buckets[view.availability]
             if not buckets[_bucket_key(view)].views:
                 del buckets[_bucket_key(view)]
+            for service in _services_on(view):
+                if not self.hosts[service]:
+                    del self.hosts[service]
 
     def having(self, availability: Availability) -> Iterator[InstanceView]:
         for bucket in self._buckets[availability].values():
@@ -139,6 +158,13 @@ class Fleet:
             yield self.leaving
         if any(tenant.shape.supervisor for tenant in view.tenants):
             yield self.supervising
+        if services := _services_on(view):
+            yield self.pinned
+            yield from (self.hosts.setdefault(service, {}) for service in services)
+
+
+def _services_on(view: InstanceView) -> set[str]:
+    return {tenant.shape.service for tenant in view.tenants if tenant.lasts}
 
 
 def _bucket_key(view: InstanceView) -> tuple[str, int]:

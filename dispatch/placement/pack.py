@@ -13,7 +13,7 @@ from collections.abc import Iterator, Sequence
 from functools import cached_property
 from heapq import heappop, heappush
 from itertools import islice
-from math import ceil, exp, log2, sqrt
+from math import ceil, exp, inf, log2, sqrt
 from operator import mul
 from statistics import fmean
 from typing import Any
@@ -314,6 +314,9 @@ class Pack(Policy):
         if node not in self._timelines:
             timeline = self._timelines[node] = Timeline(node, self._ready_in(node.view))
             for tenant in node.view.tenants:
+                if tenant.shape.service:  # it will not end, or takes as long to stop as it likes
+                    timeline.loads.append((inf if tenant.lasts else 0.0, tenant.shape.worth))
+                    continue
                 timeline.expect(self._time_left(tenant.kind, tenant.since), tenant.shape.needs)
                 usual = self._time_left(tenant.kind, tenant.since, quantile=0.5)
                 timeline.loads.append((usual, tenant.shape.worth))

@@ -86,4 +86,5 @@ def size_class(shape: Shape) -> Hashable:
     """The same for shapes that fit the same types, and need nearly the same of them."""
     sizes = tuple(round(SIZE_CLASSES_PER_DOUBLING * log2(it)) if it else -1 for it in shape.needs)
     port = min(shape.ports).number % PORT_CLASSES if shape.ports else None
-    return shape.types, sizes, port, shape.supervisor, shape.avoid_stopping
+    flags = shape.supervisor, shape.avoid_stopping, shape.compact
+    return shape.types, sizes, port, shape.service, flags

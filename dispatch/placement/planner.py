@@ -19,8 +19,9 @@ from dispatch.placement.fleet import Availability, InstanceView
 from dispatch.placement.history import History
 from dispatch.placement.pack import Pack
 from dispatch.placement.policy import Cursor, Demand, Node, Nodes, Policy
+from dispatch.placement.replicas import spread
 from dispatch.placement.snapshot import Buy, Obstacle, Plan, Retire, Snapshot, Start, Wait
-from dispatch.placement.supervisors import SupervisorShare, beside_supervisors
+from dispatch.placement.supervisors import SupervisorShare
 
 TOO_MANY_CONTAINERS = "as many containers are running as the controller and the quota allow"
 TOO_MANY_SUPERVISORS = "as many workflow runners are running as SupervisorFraction allows"
@@ -85,6 +86,8 @@ class _Cycle:
             self._block(cursor, Obstacle.CONCURRENCY, TOO_MANY_CONTAINERS)
         elif head.shape.supervisor and not self._supervisors.left:
             self._block(cursor, Obstacle.CONCURRENCY, TOO_MANY_SUPERVISORS)
+        elif head.shape.service:
+            return self._serve_replicas(cursor)
         elif node := self._next_node(cursor, Availability.READY):
             if len(self._plan.actions) >= self._snapshot.max_starts:
                 raise _EnoughStarts
@@ -114,6 +117,38 @@ class _Cycle:
             self._buy()
             return count - demand.count
         return count
+
+    def _serve_replicas(self, cursor: Cursor) -> int:
+        """The policy is not asked, since its forecasts are of containers that end."""
+        self._buy()  # for those ahead of them
+        group, shape, policy = cursor.group, cursor.head.shape, self._policy
+        names = {it.name for it in policy.usable_types(group)}
+        nodes = [
+            self._nodes[view.key]
+            for availability in (Availability.READY, Availability.COMING)
+            for view in self._fleet.with_room(availability, names, shape.needs)
+        ]
+        nodes += (node for node in self._planned if node.view.type.name in names)
+        hosts = self._fleet.hosts.get(shape.service, {}).values()
+        places = spread(
+            shape, hosts, nodes, lambda: next(map(policy.new_node, policy.offers(group)), None)
+        )
+        replicas = group.members[cursor.position :][: self._admitted]
+        for served, replica in enumerate(replicas):
+            if not (place := next(places, None)):
+                self._refuse(Demand(cursor, replica, len(replicas) - served))
+                return served
+            node, is_new = place
+            if is_new:
+                self._budget.spend(node.view.type)
+                self._planned.append(node)
+                reason = f"for replica {replica.uuid}: it is the cheapest type that can be had"
+                self._plan.actions.append(Buy(node.view.type, reason))
+            if node.view.availability is Availability.READY:
+                self._plan.actions.append(Start(replica.uuid, node.view.key))
+            else:
+                self._expect(cursor, node, 1)
+        return len(replicas)
 
     def _next_node(self, cursor: Cursor, availability: Availability) -> Node | None:
         """The fullest instance that has room, so that the emptiest ones can be retired."""
@@ -186,10 +221,17 @@ class _Cycle:
             )
         closed = [f"{count} {how}" for how, count in self._fleet.closed.items() if how and count]
         aside = f" ({', '.join(closed)})" if closed else ""
-        self._block(demand.cursor, obstacle, f"no instance has room{aside}, and {why}")
+        self._block(demand.cursor, obstacle, f"{self._lack(shape)}{aside}, and {why}")
         if shape.types not in self._reservations:
             self._reservations[shape.types] = demand, wanted
             self._reserve(demand, wanted)
+
+    def _lack(self, shape: Shape) -> str:
+        if shape.ports:
+            for view in self._fleet.with_room(Availability.READY, shape.types.names, shape.needs):
+                if taken := shape.ports & self._nodes[view.key].capacity.taken_ports:
+                    return f"no instance has room with port {min(taken)} free"
+        return "no instance has room"
 
     def _block(self, cursor: Cursor, obstacle: Obstacle, reason: str) -> None:
         cursor.wait.obstacle, cursor.wait.reason = obstacle, reason
@@ -207,19 +249,22 @@ class _Cycle:
         names = {it.name for it in self._policy.usable_types(demand.cursor.group)}
 
         def could_hold_it(view: InstanceView) -> bool:
-            return not self._nodes[view.key].reserved and beside_supervisors(view, demand.shape)
+            return not self._nodes[view.key].reserved and view.could_hold(demand.shape)
 
+        pinned = (view.type for view in self._fleet.pinned.values())  # these will never be given up
         if view := self._fleet.nearest(names, demand.shape, could_hold_it):
             self._nodes[view.key].reserved = True
             # It may yet get a new instance sooner, as those of other types fall idle.
             rivals = [
                 it for it, n in self._fleet.types.items() if it.name in names for _ in range(n)
             ]
+            rivals += (it for it in pinned if it.name not in names)
             if wanted and self._budget.is_within_reach(wanted, beside=rivals):
                 self._budget.keep(wanted, [], demand.first.uuid)
-        elif wanted and self._budget.is_within_reach(wanted):
+        elif wanted and self._budget.is_within_reach(wanted, beside=list(pinned)):
             busy = chain(*map(self._fleet.having, (Availability.READY, Availability.COMING)))
-            others = (it for it in busy if it.key not in self._fleet.supervising)
+            staying = self._fleet.supervising.keys() | self._fleet.pinned
+            others = (it for it in busy if it.key not in staying)
             emptiest = sorted(others, key=lambda it: (len(it.tenants), it.key))
             self._replace(demand, wanted, chain(self._fleet.leaving.values(), emptiest))
 

@@ -45,12 +45,3 @@ class SupervisorShare:
     def _with(self, view: InstanceView, shape: Shape) -> tuple[InstanceType, Resources]:
         _, taken = self._hosts.get(id(view), (view.type, Resources()))
         return view.type, taken.plus(shape.needs)
-
-
-def beside_supervisors(view: InstanceView, shape: Shape) -> bool:
-    """Whether the shape would fit once all but the instance's supervisors had ended."""
-    capacity = view.empty
-    for tenant in view.tenants:
-        if tenant.shape.supervisor:
-            capacity = capacity.after(tenant.shape)
-    return bool(capacity.holds(shape))

@@ -181,10 +181,15 @@ class BehaviorSet(NamedTuple):
     reason: str
 
 
+class VacatingSet(NamedTuple):
+    vacating: bool
+    reason: str
+
+
 class UpdateGranted(NamedTuple):
     daemon: str
 
 
 CloudEvent = Done | Requested | OrderSent | Found | Listed | Unlisted | Connected | Tick
 RunEvent = Claimed | Described | StartSent | Confirmed | StopWanted | Dismissed
-Event = CloudEvent | RunEvent | Retired | Killed | BehaviorSet | UpdateGranted
+Event = CloudEvent | RunEvent | Retired | Killed | BehaviorSet | VacatingSet | UpdateGranted

@@ -157,6 +157,7 @@ class Instance:
     unsaved_tags: dict[Tag, str] = field(default_factory=dict)
     idle_behavior: IdleBehavior = IdleBehavior.RUN
     drain_reason: str = ""
+    vacating: bool = False  # its replicas are moving to cheaper room. A restart forgets this
     resumed_at: float = -inf
     shutdown: Shutdown | None = None
 
@@ -298,7 +299,7 @@ class Instance:
             availability,
             self.empty.without(self.daemon_claims.values()),
             self.capacity,
-            tenants=tuple(run.tenant or _unknown_tenant(run) for run in live),
+            tenants=tuple(map(_tenant, live)),
             stopping=any(run.phase is Phase.STOPPING for run in live),
             closed=closed,
             ordered_at=self.since if self.order and not unsent else None,
@@ -317,6 +318,8 @@ class Instance:
             closed = "that the cloud fails to destroy"
         elif self.idle_behavior is not IdleBehavior.RUN:
             closed = "on hold" if self.idle_behavior is IdleBehavior.HOLD else "draining"
+        elif self.vacating:
+            closed = "being consolidated"
         elif self.state is State.FOUND and failing:
             # It may be booting. But no boot takes that long, and a booting VM has no containers.
             if self.age(now) < boot_timeout and not conditions.work_unaccounted_for:
@@ -337,6 +340,9 @@ class Instance:
         return Availability.CLOSED, closed
 
 
-def _unknown_tenant(run: Run) -> Tenant:
+def _tenant(run: Run) -> Tenant:
+    if run.tenant:
+        retired = run.tenant.shape.service and run.phase is Phase.STOPPING
+        return run.tenant._replace(retired=True) if retired else run.tenant
     claim = run.process.claim
     return Tenant(Shape(claim.resources if claim else Resources()), "", run.since)

@@ -87,6 +87,10 @@ class _Step:
                 self._shut_down(ShutdownCause.KILLED, reason)
             case ev.BehaviorSet(behavior, reason):
                 self._set_behavior(behavior, reason)
+            case ev.VacatingSet(vacating, reason):
+                what = "consolidating instance" if vacating else "consolidation ended"
+                instance.log.info(what, Reason=reason)
+                instance.vacating = vacating
             case ev.UpdateGranted(daemon):
                 instance.log.info("updating daemon", Daemon=daemon)
                 instance.updating = daemon
@@ -582,4 +586,4 @@ class _Step:
 
 
 def _progress(process: Process) -> tuple[object, ...]:
-    return process.phase, process.stuck, process.started, process.output_size
+    return process.phase, process.stuck, process.started, process.output_size, process.health

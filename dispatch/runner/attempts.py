@@ -45,6 +45,7 @@ def describe(name: str, known: Record, output_size: int) -> Json:
         "output_size": output_size,
         "ending": Ending(*known.ending)._asdict() if known.exited and known.ending else None,
         "stuck": known.stuck and not known.exited,
+        **{key: getattr(known, key) for key in ("health", "health_detail") if known.health_check},
         "image_digest": known.image_digest,
         "executors": [run for run in known.executors if "exit_code" in run],
     }
@@ -115,6 +116,8 @@ class Attempts:
         self._check_conflicts(name, spec["claim"])
         directory = self._vm.attempts / name
         facts = {key: spec[key] for key in ("claim", "engine", "time_limit", "stop_timeout")}
+        if spec.get("health_check"):
+            facts["health_check"] = spec["health_check"]
         try:
             directory.mkdir()
             record.add(directory, boot=BOOT, accepted=time.monotonic(), **facts)

@@ -14,6 +14,7 @@ from .detach import Fifos
 from .engines import await_stop, kill, make_workload
 from .event_loop import EventLoop, after
 from .files import flush, read_json, write_atomically
+from .health_check import excerpt
 from .output import RotatingOutput
 from .processes import Identity, identify
 from .vm import Vm
@@ -23,7 +24,6 @@ from .workload import NotStarted, Workload
 FIRST_BACKOFF = 0.5
 MAX_BACKOFF = 60.0
 READY_COMMAND_TIMEOUT = 30.0
-SHOWN_OUTPUT = 400
 # A daemon must run this long to count as ready, since a bad config takes a moment to make it exit.
 SETTLE = 0.5
 SETTLE_AFTER_UPDATE = 2.0
@@ -124,12 +124,7 @@ class DaemonSupervisor:
         if status == 0:
             return ""
         outcome = "did not end in time" if status is None else f"exited with status {status}"
-        # This reaches the service's log, and a script that is traced prints its secrets.
-        secrets = [spec["environment"][name] for name in spec.get("secret_names", ())]
-        for secret in sorted(filter(None, map(str.strip, secrets)), key=len, reverse=True):
-            said = said.replace(secret, "[secret]")
-        shown = " ".join(said[-SHOWN_OUTPUT:].split())
-        return f"its ReadyCommand {outcome}: {shown}".removesuffix(": ")
+        return f"its ReadyCommand {outcome}: {excerpt(said, spec)}".removesuffix(": ")
 
     def _prove(self, spec: Json) -> None:
         if self._is_update(spec):

@@ -10,8 +10,10 @@ import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from . import record
 from .event_loop import EventLoop, Result
-from .processes import descendants
+from .files import read
+from .processes import Identity, descendants
 from .record import Ending
 from .vm import Vm
 from .wire import Json
@@ -54,10 +56,9 @@ class PlainProcess(Workload):
     def _prepare_user(self, user: str) -> list[str]:
         """Returns the words that run a command as that user."""
         uid, gid = _ids_of(user)
-        if (uid, gid) == (os.geteuid(), os.getegid()):
+        if not (words := _as_user(user)):
             return []
-        setpriv = shutil.which("setpriv")
-        if os.geteuid() != 0 or not setpriv or max(uid, gid) >= 2**32 - 1:
+        if os.geteuid() != 0 or not shutil.which("setpriv") or max(uid, gid) >= 2**32 - 1:
             raise NotStarted(
                 "unsatisfiable", f"running as {user} needs root, setpriv and a real id"
             )
@@ -68,7 +69,16 @@ class PlainProcess(Workload):
         )
         link.symlink_to(self.scratch)
         os.chown(self.scratch, uid, gid)
-        return [setpriv, f"--reuid={uid}", f"--regid={gid}", "--clear-groups", "--"]
+        return words
+
+    def adopt(self, main: Identity | None) -> None:
+        super().adopt(main)
+        if check := record.load(self.directory).health_check:
+            # The environment has secrets, so it is kept nowhere but in the process.
+            variables = os.fsdecode(read(Path(f"/proc/{main.pid}/environ"))) if main else ""
+            self._environment = dict(it.split("=", 1) for it in variables.split("\0") if "=" in it)
+            self._workdir = Path(check["workdir"] or self.scratch)
+            self._as_user = _as_user(check["user"]) if check["user"] else []
 
     def start(self, spec: Json) -> None:
         command = spec["command"]
@@ -84,7 +94,9 @@ class PlainProcess(Workload):
 
     def check(self, command: Sequence[str], give_up: Callable[[], bool]) -> Result:
         try:
-            return self.loop.run(command, self._environment, give_up, self._workdir)
+            return self.loop.run(
+                [*self._as_user, *command], self._environment, give_up, self._workdir
+            )
         except OSError as error:
             return Result(127, f"{command[0]}: {error.strerror}")
 
@@ -105,6 +117,14 @@ class PlainProcess(Workload):
         if self.child is None or self.child.status is None:
             return STATUS_LOST
         return ending_of(self.child.status)
+
+
+def _as_user(user: str) -> list[str]:
+    uid, gid = _ids_of(user)
+    if (uid, gid) == (os.geteuid(), os.getegid()):
+        return []
+    setpriv = shutil.which("setpriv") or "setpriv"
+    return [setpriv, f"--reuid={uid}", f"--regid={gid}", "--clear-groups", "--"]
 
 
 def _ids_of(user: str) -> tuple[int, int]:

@@ -38,6 +38,9 @@ class Record(NamedTuple):
     cancelled: bool = False
     stopping: float | None = None  # when TERM was sent
     stuck: bool = False
+    health_check: Json | None = None
+    health: str = "starting"
+    health_detail: str = ""
     status: int | None = None  # of its first process, if the session had to reap that
     ending: list[Any] | None = None
     seconds: float | None = None  # set last, once its processes and scratch have gone

@@ -17,6 +17,7 @@ from .detach import Fifos
 from .engines import await_stop, kill, make_workload
 from .event_loop import EventLoop
 from .files import flush, size_of
+from .health_check import HealthCheck
 from .output import CappedOutput
 from .processes import BOOT, Identity
 from .record import Ending
@@ -96,7 +97,7 @@ class Supervisor:
         except ValueError:  # not shown, since its text might quote a secret
             ending = NOT_TEXT
         else:
-            return self._follow()
+            return self._follow(spec)
         self._kill()
         if ending.cause == "exit":  # as in a shell, this counts as a run of the command
             self._output.write(f"dispatch: {ending.detail}\n".encode(errors="replace"))
@@ -146,18 +147,22 @@ class Supervisor:
             return self._interruption() or executors.REST_FORGOTTEN
         if before.boot and before.started is None:
             self._note(started=time.monotonic())
-        ending = self._end_executor(self._follow())
+        ending = self._end_executor(self._follow({}))
         return ending if before.boot else CORRUPT
 
-    def _follow(self) -> Ending:
+    def _follow(self, spec: Json) -> Ending:
         started, limit = self._record.started, self._record.time_limit
         deadline = started + limit if started is not None and limit else math.inf
+        check = HealthCheck(self._workload, self._record.health_check, self._record.health, spec)
         while not self._workload.finished():
             if reason := self._interruption():
                 return self._stop(reason)
             if time.monotonic() >= deadline:
                 return self._stop(Ending("time_limit", None, f"ran past its limit of {limit:g}s"))
-            self._loop.wait(deadline - time.monotonic())
+            if news := check.run_if_due(self._is_over):
+                self._note(**news)
+                self._loop.notify()
+            self._loop.wait(min(deadline, check.due) - time.monotonic())
         self._kill()
         ending = self._how_it_ended()
         if ending.exit_code in (128 + signal.SIGTERM, 128 + signal.SIGKILL):
@@ -166,6 +171,9 @@ class Supervisor:
         if self._loop.terminated:  # even after 0, which may be the command's answer to TERM
             return GOING_DOWN
         return ENDED_UNSEEN if ending is STATUS_LOST else ending
+
+    def _is_over(self) -> bool:
+        return self._interruption() is not None or self._workload.finished()
 
     def _how_it_ended(self) -> Ending:
         ending = self._workload.ending()

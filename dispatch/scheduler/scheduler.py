@@ -156,6 +156,8 @@ class Scheduler:
             self.pending.put(Pending(rank, entry.serial, uuid, entry.first_seen, entry.shape, kind))
         else:
             self.pending.remove(uuid)
+        if entry and entry.shape.service:  # a replica says nothing of run times or of demand
+            return
         if entry and (uuid in self.pending or (runs and runs[-1].alive)):
             self._history.arrived(uuid, entry.shape, entry.container.kind, self._clock.now())
         else:

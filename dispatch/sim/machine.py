@@ -9,6 +9,7 @@ from dispatch.model.container import Attempt, Cause, Ending
 from dispatch.model.host import (
     Daemon,
     DaemonStatus,
+    Health,
     HostRefused,
     Launch,
     Phase,
@@ -28,6 +29,7 @@ class Program:
     ending: Ending = SUCCESS
     output: bytes = b""
     seconds_to_stop: float = 0.0
+    seconds_to_ready: float | None = None  # until its health check passes, if it ever does
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,7 +45,7 @@ class Software:
 
     program: Callable[["Machine", Launch], Program]
     daemon: Callable[["Machine", Daemon], DaemonProgram] = lambda machine, daemon: DaemonProgram()
-    # Called after each event: created, started, ended, daemon, destroyed.
+    # Called after each event: created, started, ready, failed, ended, daemon, destroyed.
     watch: Callable[[str, "Machine", "Task | None"], None] = lambda event, machine, task: None
 
 
@@ -56,6 +58,7 @@ class Task:
     started_at: float | None = None
     ended_at: float | None = None
     ending: Ending | None = None
+    health: Health = Health.STARTING
 
     @property
     def output(self) -> bytes:
@@ -117,6 +120,11 @@ class Machine:
             task.phase, task.ending, task.ended_at = Phase.EXITED, ending, _now()
             self.announce("ended", task)
 
+    def set_health(self, task: Task, health: Health) -> None:
+        if task.phase is Phase.RUNNING and task.health is not Health.FAILED:
+            task.health = health
+            self.announce(health.value, task)
+
     def collect(self, attempt: Attempt) -> None:
         if attempt in self.tasks and not self.tasks[attempt].ending:
             raise HostRefused("that attempt has not exited")
@@ -173,6 +181,8 @@ class Machine:
             return
         task.phase, task.started_at = Phase.RUNNING, _now()
         self._after(task.program.seconds, task, lambda: self.end(task, ending))
+        if (delay := task.program.seconds_to_ready) is not None:
+            asyncio.get_running_loop().call_later(delay, self.set_health, task, Health.READY)
         self.announce("started", task)
 
     def _bring_up(self, daemon: Daemon, rejected: str) -> None:
@@ -214,6 +224,7 @@ def _process(task: Task) -> Process:
         seconds=until - task.accepted_at,
         output_size=len(task.output),
         ending=task.ending,
+        health=task.health,
     )
 
 

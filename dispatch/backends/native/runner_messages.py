@@ -68,6 +68,9 @@ def container_spec(launch: Launch, job: Job, settings: Settings) -> Json:
         "shm": job.shm,
         "pull": job.pull,
         "executors": [asdict(it) | {"role": _role_for(it.image, settings)} for it in job.executors],
+        "health_check": job.health_check
+        and asdict(job.health_check) | {"workdir": job.workdir, "user": job.user},
+        "secret_names": list(launch.secrets),
         "time_limit": job.time_limit,
         "start_timeout": settings.dispatch.start_timeout,
         "stop_timeout": stop_timeout,
@@ -166,6 +169,8 @@ def _checked_process(process: Process) -> Process:
         and (ending is None or 0 <= (ending.exit_code or 0) <= 255)
     ):
         raise _unreadable(f"attempt {name} has impossible values")
+    if process.health_detail:
+        process = replace(process, health_detail=_text(process.health_detail))
     if ending and ending.detail:
         return replace(process, ending=replace(ending, detail=_text(ending.detail)))
     return process
