@@ -85,6 +85,7 @@ class ExecutorRun:
     finished_at: float
     exit_code: int
     offset: int  # at which its part of the attempt's output begins
+    end_offset: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -118,6 +119,7 @@ class Job:
     pull: Literal["missing", "always"] = "missing"
     executors: tuple[Executor, ...] = ()  # if there are any, they run in place of `command`
     health_check: HealthCheck | None = None
+    volumes: tuple[str, ...] = ()  # directories, empty at first, that its executors share
 
 
 class Cause(StrEnum):

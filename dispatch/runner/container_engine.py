@@ -11,7 +11,7 @@ import os
 import signal
 import subprocess
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 from functools import partial
 from pathlib import Path
 from typing import TypeVar
@@ -26,14 +26,17 @@ from .images import ImageFetcher, check_name
 from .podman import Podman
 from .processes import Identity, identify, in_cgroup, parent_of
 from .record import Ending
+from .redirects import Redirects
 from .relay import relay
 from .vm import Vm
+from .volumes import with_volumes
 from .wire import Json, encode
 from .workload import GOING_DOWN, MARKER, NotStarted, Workload, ending_of
 
 T = TypeVar("T")
 
 RETRY_PAUSE = 0.5
+VOLUMES = "volumes"
 
 
 def container_name(directory: Path) -> str:
@@ -52,6 +55,7 @@ class Container(Workload):
 
     def _forget(self) -> None:
         self._notes: Json = {}
+        self._redirects = Redirects({}, ())
         self._created = False  # true as soon as we have asked for that
         self._signalled = False  # by us
         self._ending: Ending | None = None
@@ -70,6 +74,8 @@ class Container(Workload):
         self._options, self.image_digest = options._replace(image=image.id), image.digest
         self.scratch.mkdir(exist_ok=True)
         self.scratch.chmod(0o1777)  # the image chooses the user
+        mounts = with_volumes(options.mounts, spec, self.directory / VOLUMES)
+        self._options = self._options._replace(mounts=mounts)
 
     def _variables(self, spec: Json) -> dict[str, str]:
         gpus = spec["claim"]["gpus"]
@@ -81,8 +87,10 @@ class Container(Workload):
         return {"TMPDIR": SCRATCH, **spec["environment"], **own, MARKER: SCRATCH}
 
     def start(self, spec: Json) -> None:
+        self._redirects = Redirects(spec, self._options.mounts)
         try:
-            self._through_a_restart(self._create)
+            with closing(self._redirects):
+                self._through_a_restart(self._create)
             self._start()
         except EngineError as error:
             raise self._failed(start_failure(self.vm.engine, str(error), error.status)) from None
@@ -95,6 +103,7 @@ class Container(Workload):
                 self._engine.remove(self._name)
         self._created = True
         self._notes = {"id": self._engine.create(self._name, self._options)}
+        self._notes["redirected"] = bool(self._redirects.descriptors)
         self._notes_file.write_bytes(encode(self._notes))
         self._start_relay()
 
@@ -121,11 +130,16 @@ class Container(Workload):
     def _start_relay(self, running: bool = False) -> None:
         with ExitStack() as stack:
             attached = stack.enter_context(self._engine.attach(self._name))
+            if not running and self._options.has_stdin:
+                stdin = stack.enter_context(self._engine.attach_stdin(self._name))
+                self._redirects.attachment = stdin.fileno()
             streams, facts = self._engine.follow(self._notes["id"])
             held = [stack.enter_context(stream).fileno() for stream in streams]
             if running and self._engine.inspect(self._name).ended:
                 return  # Docker would keep the attachment open, for the container's next start
-            work = partial(relay, self._engine, attached, facts, self.loop.output, self._notes_file)
+            files = self.loop.output, self._notes_file, self._redirects
+            work = partial(relay, self._engine, attached, facts, *files)
+            held += self._redirects.descriptors
             self.child = self.loop.fork(work, self.vm.crash_log, attached.fileno(), *held)
         self._note(relay=identify(self.child.pid), gap_marked=False)
 
@@ -170,6 +184,9 @@ class Container(Workload):
             return None if self._kill_directly(signal.SIGKILL) else self._lost(self._notes["lost"])
         if "exit_code" in self._notes:
             return self._exited(self._notes["exit_code"], self._notes.get("out_of_memory", False))
+        if self._notes.get("redirected"):  # a new relay would leave a gap in the files
+            self._abandon(f"the link to {self.vm.engine} broke while its streams were copied")
+            return None
         if not self._time_to_ask():
             return None
         self._time_to_ask = after(RETRY_PAUSE)
@@ -219,6 +236,8 @@ class Container(Workload):
             return GOING_DOWN
         if code and out_of_memory:
             return Ending("out_of_memory", code, "it used more RAM than it asked for")
+        if not code and (reason := self._notes.get("redirect_failed")):
+            return Ending("exit", 1, reason)
         if code and (reason := self._notes.get("not_executed")):
             code = 127 if "No such file" in reason else 126
             return Ending("exit", code, f"its command cannot be run in its image: {reason}")
@@ -265,6 +284,7 @@ class Container(Workload):
 
     def remove(self) -> None:
         self._remove_container()
+        remove_tree(self.directory / VOLUMES)
         super().remove()
 
     def _remove_container(self) -> None:

@@ -48,6 +48,7 @@ class Options(NamedTuple):
     ports: Sequence[tuple[int, str]]
     mounts: Sequence[Mount]
     gpus: Sequence[int]
+    has_stdin: bool
 
 
 def options_of(vm: Vm, spec: Json, scratch: Path, environment: Mapping[str, str]) -> Options:
@@ -76,6 +77,7 @@ def options_of(vm: Vm, spec: Json, scratch: Path, environment: Mapping[str, str]
         ports=spec["claim"]["ports"],
         mounts=[Mount(scratch, SCRATCH, False), *_mounts(vm, spec)],
         gpus=() if vm.loopback else spec["claim"]["gpus"],
+        has_stdin=bool(spec.get("stdin")),
     )
 
 

@@ -52,6 +52,8 @@ class Docker(Engine):
             "WorkingDir": options.workdir,
             "User": options.user,
             "Labels": options.labels,
+            "OpenStdin": options.has_stdin,
+            "StdinOnce": options.has_stdin,
             "StopSignal": "SIGTERM",
             "ExposedPorts": {port: {} for port in ports},
             "HostConfig": {

@@ -119,6 +119,11 @@ class Engine(ABC):
         query = {"stream": "true", "stdout": "true", "stderr": "true"}
         return self.open("POST", f"/containers/{container}/attach", query)
 
+    def attach_stdin(self, container: str) -> HTTPResponse:
+        """Apart from the output, which podman would cut short if some input were left unread."""
+        query = {"stream": "true", "stdin": "true", "stdout": "false", "stderr": "false"}
+        return self.open("POST", f"/containers/{container}/attach", query)
+
     def start(self, container: str) -> None:
         self.call("POST", f"/containers/{container}/start")
 

@@ -30,11 +30,12 @@ def begun(runs: Sequence[Json], offset: int) -> list[Json]:
     return [*runs, {"offset": offset, "started_at": time.time()}]
 
 
-def ended(runs: Sequence[Json], ending: Ending) -> list[Json]:
+def ended(runs: Sequence[Json], ending: Ending, offset: int) -> list[Json]:
     """The last of them is left out if it has no exit code, as when it never started."""
     if ending.exit_code is None:
         return list(runs[:-1])
-    return [*runs[:-1], {**runs[-1], "finished_at": time.time(), "exit_code": ending.exit_code}]
+    end = {"finished_at": time.time(), "exit_code": ending.exit_code, "end_offset": offset}
+    return [*runs[:-1], {**runs[-1], **end}]
 
 
 def last_is_running(known: Record) -> bool:

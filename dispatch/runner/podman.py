@@ -110,6 +110,7 @@ class Podman(Engine):
             "user": options.user,
             "labels": options.labels,
             "init": True,
+            "stdin": options.has_stdin,
             "log_configuration": {"driver": "none"},
             "resource_limits": limits,
             "shm_size": options.shm or None,

@@ -17,6 +17,7 @@ from pathlib import Path
 from .engine_api import Engine, EngineDown, EngineError
 from .files import append_line
 from .output import HEAD, MAX_PIPE, TAIL
+from .redirects import Redirects
 from .wire import Json, encode
 
 _FRAME_HEADER = struct.Struct(">BxxxI")  # which stream, and how many bytes follow
@@ -30,26 +31,35 @@ _NOT_EXECUTED = re.compile(
 
 
 def relay(
-    engine: Engine, attached: HTTPResponse, facts: Iterator[Json], pipe: int, notes: Path
+    engine: Engine,
+    attached: HTTPResponse,
+    facts: Iterator[Json],
+    pipe: int,
+    notes: Path,
+    redirects: Redirects,
 ) -> None:
     engine.block_on_reads()
+    redirects.feed()
     # After a failure, the notes have no exit code.
     with closing(_BufferedPipe(pipe)) as output, suppress(EngineDown, EngineError):
         with engine.reading():
-            pieces = _pieces(attached)
+            pieces = _pieces(attached, redirects)
             output.write(_opening(pieces, notes))
             for piece in pieces:
                 output.write(piece)
+        if redirects.failure:
+            _note(notes, {"redirect_failed": redirects.failure})
         for fact in facts:
             _note(notes, fact)
 
 
-def _pieces(attached: HTTPResponse) -> Iterator[bytes]:
+def _pieces(attached: HTTPResponse, redirects: Redirects) -> Iterator[bytes]:
     while len(header := attached.read(_FRAME_HEADER.size)) == _FRAME_HEADER.size:
         stream, size = _FRAME_HEADER.unpack(header)
         piece = attached.read(size)
         if stream not in (_STDOUT, _STDERR):
             raise EngineError(piece.decode(errors="replace"))
+        redirects.copy(stream, piece)
         yield piece
 
 

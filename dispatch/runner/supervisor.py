@@ -81,7 +81,7 @@ class Supervisor:
         if not runs or "exit_code" in runs[-1]:  # it was never launched
             return ending
         self._loop.copy_output()
-        self._note(executors=executors.ended(runs, ending))
+        self._note(executors=executors.ended(runs, ending, self._output_size()))
         self._loop.notify()
         number = len(runs)
         return executors.outcome(ending, number, len(ignore_errors), ignore_errors[number - 1])
@@ -114,11 +114,14 @@ class Supervisor:
         elif reason := self._interruption():
             raise NotStarted.of(reason)
         if self._record.ignore_errors:
-            offset = size_of(self._vm.output(self._directory.name))
+            offset = self._output_size()
             self._note(executors=executors.begun(self._record.executors, offset), main=None)
         self._workload.start(spec)
         self._note(started=self._record.started or time.monotonic(), main=self._workload.main)
         self._loop.notify()
+
+    def _output_size(self) -> int:
+        return size_of(self._vm.output(self._directory.name))
 
     def _await_daemons(self, deadline: float) -> None:
         self._loop.wait(0)

@@ -71,6 +71,7 @@ def container_spec(launch: Launch, job: Job, settings: Settings) -> Json:
         "health_check": job.health_check
         and asdict(job.health_check) | {"workdir": job.workdir, "user": job.user},
         "secret_names": list(launch.secrets),
+        "volumes": job.volumes,
         "time_limit": job.time_limit,
         "start_timeout": settings.dispatch.start_timeout,
         "stop_timeout": stop_timeout,
@@ -189,7 +190,7 @@ def _checked_daemon(daemon: DaemonStatus) -> DaemonStatus:
 
 def _is_possible(run: ExecutorRun) -> bool:
     has_dates = all(0 <= time < YEAR_3000 for time in (run.started_at, run.finished_at))
-    return has_dates and 0 <= run.exit_code <= 255 and _in_range(run.offset)
+    return has_dates and 0 <= run.exit_code <= 255 and _in_range(run.offset, run.end_offset)
 
 
 def _is_valid(claim: Claim) -> bool:
