@@ -207,3 +207,24 @@ tests:
           - exp_labels: {severity: warning}
             exp_annotations:
               summary: The pool cost $120 in the last hour.
+
+  - name: a team goes through its budget
+    interval: 1m
+    input_series:
+      - series: 'dispatch_budget_used_ratio{team="lab"}'
+        values: 0.5 0.9 1
+    alert_rule_test:
+      - {alertname: DispatchBudgetNearlySpent, eval_time: 0m, exp_alerts: []}
+      - {alertname: DispatchBudgetSpent, eval_time: 1m, exp_alerts: []}
+      - alertname: DispatchBudgetNearlySpent
+        eval_time: 1m
+        exp_alerts:
+          - exp_labels: {severity: warning, team: lab}
+            exp_annotations:
+              summary: 90% of a budget is spent. See dispatch budget.
+      - alertname: DispatchBudgetSpent
+        eval_time: 2m
+        exp_alerts:
+          - exp_labels: {severity: warning, team: lab}
+            exp_annotations:
+              summary: A budget is spent, so its containers wait. See dispatch budget.

@@ -25,6 +25,7 @@ groups:
             arvados_dispatchcloud_containers_not_allocated_over_quota > 0
             and arvados_dispatchcloud_containers_running > 0
           )
+          unless ignoring(reason) dispatch_containers_waiting{reason="budget"} > 0
         for: 5m
         labels: {severity: critical}
         annotations:
@@ -83,3 +84,15 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: The pool cost ${{ $value | printf "%.0f" }} in the last hour.
+
+      - alert: DispatchBudgetNearlySpent
+        expr: 0.8 <= dispatch_budget_used_ratio < 1
+        labels: {severity: warning}
+        annotations:
+          summary: '{{ $value | humanizePercentage }} of a budget is spent. See dispatch budget.'
+
+      - alert: DispatchBudgetSpent
+        expr: dispatch_budget_used_ratio >= 1
+        labels: {severity: warning}
+        annotations:
+          summary: A budget is spent, so its containers wait. See dispatch budget.

@@ -26,6 +26,7 @@ def own_metrics(dispatcher: Dispatcher, lag: Durations) -> list[Family]:
     families = [
         *_use(dispatcher.pool),
         *_containers(dispatcher),
+        *_teams(dispatcher),
         *_daemons(dispatcher.pool),
         *_troubles(dispatcher),
         Family("summary", "loop_lag_seconds", "How late the event loop's timers fire.", lag),
@@ -72,6 +73,17 @@ def _containers(dispatcher: Dispatcher) -> Iterator[Family]:
         "containers_stopping",
         "Containers that were told to stop, and still hold their room.",
         sum(run.phase is Phase.STOPPING for run in runs),
+    )
+
+
+def _teams(dispatcher: Dispatcher) -> Iterator[Family]:
+    budgets = dispatcher.scheduler.budgets.recorded.items()
+    yield Family(
+        "gauge",
+        "budget_used_ratio",
+        "The part of a team's month, or of an unfinished batch's budget, that is spent.",
+        {(batch, team): it.used for (team, batch), it in budgets if it.active},
+        ("batch", "team"),
     )
 
 

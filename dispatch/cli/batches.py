@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from dispatch.cli.client import controller_client
+from dispatch.cli.client import controller_client, team_option
 from dispatch.cli.display import counted, note
 from dispatch.cli.options import with_settings
 from dispatch.cli.progress import Counts, Steps, progress_bar, progress_lines
@@ -36,6 +36,7 @@ def uuids_or_batch(command: Callable[..., None]) -> Callable[..., None]:
 
 @click.command()
 @uuids_or_batch
+@team_option
 @with_settings
 def cancel(settings: "Settings", uuids: list[str], batch: str | None) -> None:
     """Cancel containers.
@@ -47,6 +48,7 @@ def cancel(settings: "Settings", uuids: list[str], batch: str | None) -> None:
 
 @click.command()
 @uuids_or_batch
+@team_option
 @with_settings
 def retry(settings: "Settings", uuids: list[str], batch: str | None) -> None:
     """Queue failed or cancelled containers again.
@@ -76,6 +78,7 @@ def _change(settings: "Settings", action: Action, uuids: list[str], batch: str |
 
 @click.command()
 @uuids_or_batch
+@team_option
 @with_settings
 def wait(settings: "Settings", uuids: list[str], batch: str | None) -> None:
     """Wait for containers to end.

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from dispatch.cli.client import controller_client, management_client
+from dispatch.cli.client import controller_client, management_client, team_option
 from dispatch.cli.display import counted, dollars, note, plain, print_table
 from dispatch.cli.options import with_settings
 from dispatch.cli.progress import Steps
@@ -47,6 +47,7 @@ MAX_CAUSES_SHOWN = 5
 @click.option("--batch", metavar="NAME", help="Only this batch.")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 @click.option("--csv", "as_csv", is_flag=True, help="Print those that ran, for `simulate`.")
+@team_option
 @with_settings
 def containers(
     settings: "Settings",

@@ -23,6 +23,8 @@ COMMANDS: dict[str, str] = {
     "cancel": "batches",
     "retry": "batches",
     "cost": "cost",
+    "budget": "teams",
+    "token": "teams",
     "instances": "instances",
     "ssh": "terminal",
     "hold": "instances",

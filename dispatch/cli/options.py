@@ -1,12 +1,25 @@
-"""The --config option that every command takes."""
+"""What several commands take: --config, and amounts of money."""
 
 import warnings
 from collections.abc import Callable
+from contextlib import suppress
 from functools import wraps
 from pathlib import Path
 from typing import Any
 
 import click
+
+
+class Dollars(click.ParamType[float]):
+    name = "dollars"
+
+    def convert(
+        self, value: Any, param: click.Parameter | None, ctx: click.Context | None
+    ) -> float:
+        with suppress(ValueError):
+            if 0 < (amount := float(str(value).strip().removeprefix("$"))) <= 10**9:
+                return amount
+        self.fail("expected dollars above 0, such as 25 or 0.50", param, ctx)
 
 
 def with_given_settings(command: Callable[..., Any]) -> Callable[..., Any]:

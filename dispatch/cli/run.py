@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import click
 
-from dispatch.cli.client import controller_client
+from dispatch.cli.client import controller_client, team_option
 from dispatch.cli.display import note, plain
 from dispatch.cli.logs import print_output
 from dispatch.cli.options import with_settings
@@ -41,6 +41,7 @@ def _spec_options(command: Callable[..., None]) -> Callable[..., None]:
 @click.argument("command", nargs=-1)
 @_spec_options
 @click.option("--detach", is_flag=True, help="Print its UUID, and do not wait.")
+@team_option
 @with_settings
 def run(settings: "Settings", detach: bool, **spec: Any) -> None:
     """Run one container, show its output and exit with its status.

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, BinaryIO, NamedTuple
 
 import click
 
-from dispatch.cli.client import controller_client
+from dispatch.cli.client import controller_client, team_option
 from dispatch.cli.display import plain
-from dispatch.cli.options import with_settings
+from dispatch.cli.options import Dollars, with_settings
 from dispatch.client import routes
 from dispatch.client.connection import Refused
 
@@ -40,8 +40,12 @@ class Lines(NamedTuple):
 @click.command()
 @click.argument("file", type=click.File("rb"))
 @click.option("--batch", metavar="NAME", help="Put them all in this batch.")
+@click.option(
+    "--budget", type=Dollars(), help="Start no more of the --batch once it has cost this."
+)
+@team_option
 @with_settings
-def submit(settings: "Settings", file: BinaryIO, batch: str | None) -> None:
+def submit(settings: "Settings", file: BinaryIO, batch: str | None, budget: float | None) -> None:
     """Queue many containers, and print their UUIDs.
 
     FILE holds JSON Lines, JSON or a YAML list; - is standard input. The fields are the options of
@@ -50,11 +54,13 @@ def submit(settings: "Settings", file: BinaryIO, batch: str | None) -> None:
     \b
     {"command": ["sh", "-c", "echo $K"], "vcpus": 2, "ram": "4GiB", "env": {"K": "V"}}
     """
+    if budget and not batch:
+        raise click.UsageError("--budget needs a --batch")
     client = controller_client(settings, patient=True)
     name = getattr(file, "name", "<stdin>")
     lines = _read(file, name)
     try:
-        uuids = routes.submit(client, lines.content, routes.new_key(), batch)
+        uuids = routes.submit(client, lines.content, routes.new_key(), batch, budget)
     except Refused as error:
         if error.status != 400:
             raise

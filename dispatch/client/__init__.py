@@ -72,11 +72,14 @@ class Client:
         return self.submit_many([record])[0]
 
     def submit_many(
-        self, records: Iterable[Mapping[str, Any]], batch: str | None = None
+        self,
+        records: Iterable[Mapping[str, Any]],
+        batch: str | None = None,
+        budget: float | None = None,
     ) -> list[Container]:
         """Queues all or none. Returns a handle for each, and for each member of an array."""
         lines = "\n".join(json.dumps(record, default=_plain) for record in records).encode()
-        uuids = routes.submit(self._connection, lines, routes.new_key(), batch)
+        uuids = routes.submit(self._connection, lines, routes.new_key(), batch, budget)
         return [self.container(uuid) for uuid in uuids]
 
     def container(self, uuid: str) -> Container:

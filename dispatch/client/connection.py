@@ -60,6 +60,7 @@ class Connection:
         self._token = token
         self._insecure = insecure
         self._patient = patient
+        self.team: str | None = None  # as which an admin acts
         self.has_connected = False
         self.on_lost: Callable[[], None] = lambda: None
 
@@ -134,6 +135,8 @@ class Connection:
         self, method: str, target: str, body: bytes | None, headers: Mapping[str, str]
     ) -> Iterator[http.client.HTTPResponse]:
         authorization = {"Authorization": f"Bearer {self._token}".encode()}
+        if self.team is not None:
+            target += ("&" if "?" in target else "?") + encode({"team": self.team})
         url, connection = self._connect()
         try:
             with closing(connection):
@@ -208,9 +211,13 @@ def _parse(body: bytes) -> Any:
 
 
 def _errors(status: int, body: bytes) -> list[str]:
-    if status in (401, 403):
-        return ["the service refused the token: check $DISPATCH_TOKEN, or use its --config"]
     try:
-        return [str(error) for error in _parse(body)["errors"]]
+        errors = [str(error) for error in _parse(body)["errors"]]
     except (ServiceError, KeyError, TypeError):
-        return [f"HTTP {status}: {body[:200].decode(errors='replace').strip()}"]
+        errors = [f"HTTP {status}: {body[:200].decode(errors='replace').strip()}"]
+    if status in (401, 403):
+        return [
+            "the service refused the token: check $DISPATCH_TOKEN, or use its --config",
+            *errors,
+        ]
+    return errors

@@ -22,10 +22,18 @@ def new_key() -> str:
     return secrets.token_hex(16)
 
 
-def submit(service: Connection, lines: bytes, key: str, batch: str | None = None) -> list[str]:
+def submit(
+    service: Connection,
+    lines: bytes,
+    key: str,
+    batch: str | None = None,
+    budget: float | None = None,
+) -> list[str]:
     """With the same key, the controller takes them once however often they are sent."""
     headers = {"Content-Type": "application/jsonl", "Idempotency-Key": key}
-    reply = service.send("POST", "/dispatch/v1/submit", {"batch": batch}, lines, headers)
+    reply = service.send(
+        "POST", "/dispatch/v1/submit", {"batch": batch, "budget": budget}, lines, headers
+    )
     return list(reply.json()["uuids"])
 
 

@@ -8,6 +8,7 @@ from dispatch.config.credentials import Credentials
 from dispatch.config.settings import Settings
 from dispatch.controller.arvados_api import ArvadosApi
 from dispatch.controller.auth import Authenticator
+from dispatch.controller.budgets import BudgetApi
 from dispatch.controller.http import MAX_BODY, Guard
 from dispatch.controller.store import Store
 from dispatch.controller.user_api import UserApi
@@ -26,6 +27,7 @@ def controller_routes(store: Store, guard: Guard) -> list[web.RouteDef]:
     routes = [
         *ArvadosApi(store.database, store.lock_holder, store.limits).routes(),
         *UserApi(store.database, store.notifier).routes(),
+        *BudgetApi(store.database).routes(),
         *store.tokens.routes(),
     ]
     return guard.definitions(routes)

@@ -3,37 +3,42 @@
 An instance's usage sets its bill. Its boot comes out of that first, then its containers' charges,
 and what is left was idle. Charges are timed by another clock and priced at another moment, so
 they may come to more than there is; then all of that instance's shrink in proportion.
+Each change to that division is added to the ledger, under the day on which it is recorded.
 """
 
+import hashlib
 from collections import Counter, defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass, fields
-from typing import Any
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields, replace
+from typing import NamedTuple
 
 import sqlalchemy as sa
-from sqlalchemy import Connection, bindparam, case, func, literal, select
+from pydantic_core import from_json, to_json
+from sqlalchemy import case, func, select
 
+from dispatch.controller import schema
 from dispatch.controller.database import Transaction
-from dispatch.controller.schema import attempts, containers, instances, past_costs, shares
-from dispatch.controller.sql import (
-    Condition,
-    Int,
-    Query,
-    Real,
-    Row,
-    Text,
-    Upsert,
-    among,
-    total,
-)
+from dispatch.controller.schema import arrays, attempts, containers, instances, shares
+from dispatch.controller.sql import Int, Query, Real, Row, Upsert, among
 from dispatch.model.controller import Charge, Usage
 
 DOLLAR = 10**9
-PARTS = ("containers", "boot", "idle")
 
 
 def _cost(price: float, seconds: float) -> int:
     return round(price * seconds / 3600 * DOLLAR)
+
+
+class Owner(NamedTuple):
+    """Whose a charge is."""
+
+    team: str = ""
+    batch: str = ""
+    labels: str = ""  # the key of a row in `label_sets`, or blank
+
+
+Line = tuple[str, str, str, str, str]  # of the ledger: a part, an Owner and an instance type
+Charges = defaultdict[str, Counter[Owner]]  # by instance
 
 
 @dataclass
@@ -63,53 +68,108 @@ class _Meter:
         self.bill = max(self.bill, min(self.bill, self.boot + self.charges) + amount)
         self.charges += amount
 
+    @property
+    def covers_charges(self) -> bool:
+        return self.boot + self.charges <= self.bill
+
+    def divide(self, charges: Mapping[Owner, int]) -> Counter[Line]:
+        """Its bill. While that covers its charges, any of them may be left out of the result."""
+        rest = self.bill - self.boot
+        idle = rest - self.charges
+        if not self.covers_charges:
+            charges = {owner: amount * rest // self.charges for owner, amount in charges.items()}
+            idle = rest - sum(charges.values())
+        parts = {("containers", *owner): amount for owner, amount in charges.items()}
+        parts |= {("boot", *Owner()): self.boot, ("idle", *Owner()): idle}
+        return Counter({(*key, self.type): amount for key, amount in parts.items()})
+
 
 _i, _a = instances.c, attempts.c
 _METER_COLUMNS = [field.name for field in fields(_Meter)]
 _METERS = Query(select(*_i[*_METER_COLUMNS]).where(among(_i.id, "ids")))
 _SAVE_METERS = Upsert(instances, [*_METER_COLUMNS, "heard_uptime"])
-_ADD_SHARES = Upsert(shares, ["instance", "batch", "charges"], add=True)
+_SHARES = Query(select(shares).where(among(shares.c.instance, "ids")))
+_ADD_SHARES = Upsert(shares, shares.c.keys(), add=True)
 _SAVE_CHARGES = Upsert(attempts, ["container", "number", "instance", "price", "seconds", "charge"])
-_ADD_PAST_COSTS = Upsert(past_costs, ["part", "batch", "type", "cost"], add=True)
+_SAVE_LABELS = Upsert(schema.label_sets, schema.label_sets.c.keys())
+_ADD_TO_LEDGER = Upsert(schema.ledger, schema.ledger.c.keys(), add=True)
+_ADD_TO_BATCHES = Upsert(schema.batch_costs, schema.batch_costs.c.keys(), add=True)
+_SPEC = func.coalesce(arrays.c.spec, containers.c.spec)
 _CHARGED = Query(
-    select(*containers.c["uuid", "id", "batch"])
+    select(*containers.c["uuid", "id", "team", "batch"], case((_SPEC.contains('"labels":'), _SPEC)))
     .add_columns(*_a["number", "instance", "finished_at", "seconds", "charge"])
-    .join_from(containers, attempts)
+    .select_from(containers.join(attempts).outerjoin(arrays, arrays.c.id == containers.c.array_id))
     .where(among(containers.c.uuid, "uuids"))
 )
 
 
 def record(tx: Transaction, charges: Sequence[Charge], usages: Sequence[Usage] = ()) -> None:
     """In a few statements, however many there are."""
-    amounts = _save_charges(tx, charges)
-    ids = {instance for instance, _ in amounts} | {usage.instance_id for usage in usages}
-    meters = {key: _Meter(key) for key in ids}
-    meters |= {row[0]: _Meter(*row) for row in _METERS(tx.sql, ids=list(ids))}
-    for (instance, _), amount in amounts.items():
-        meters[instance].add_charge(amount)
+    added = _save_charges(tx, charges)
+    ids = added.keys() | {usage.instance_id for usage in usages}
+    before = {key: _Meter(key) for key in ids}
+    before |= {row[0]: _Meter(*row) for row in _METERS(tx.sql, ids=list(ids))}
+    after = {key: replace(meter) for key, meter in before.items()}
+    for key, amounts in added.items():
+        after[key].add_charge(amounts.total())
     for usage in usages:
-        meters[usage.instance_id].add_usage(usage)
-    _SAVE_METERS(tx.sql, [(*vars(meter).values(), tx.uptime) for meter in meters.values()])
-    _ADD_SHARES(tx.sql, [(*key, amount) for key, amount in amounts.items()])
+        after[usage.instance_id].add_usage(usage)
+    _enter(tx, _changes(tx, before, after, added))
+    _SAVE_METERS(tx.sql, [(*vars(meter).values(), tx.uptime) for meter in after.values()])
+    _ADD_SHARES(tx.sql, [(key, *owner, it) for key in added for owner, it in added[key].items()])
 
 
-def _save_charges(tx: Transaction, charges: Sequence[Charge]) -> Counter[tuple[str, str]]:
-    """Returns by how much they have grown, for each instance and batch."""
+def _save_charges(tx: Transaction, charges: Sequence[Charge]) -> Charges:
+    """Returns by how much they have grown."""
     latest: dict[tuple[str, int], Charge] = {charge.attempt: charge for charge in charges}
-    amounts: Counter[tuple[str, str]] = Counter()
+    added: Charges = defaultdict(Counter)
     rows: list[Row] = []
+    label_sets: dict[str, str] = {}
     found = _CHARGED(tx.sql, uuids=[uuid for uuid, _ in latest])
-    for uuid, key, batch, number, instance, finished_at, seconds, earlier_cost in found:
+    for uuid, key, team, batch, spec, number, instance, finished_at, seconds, earlier in found:
         charge = latest.get((uuid, number))
         if not charge or instance not in (None, charge.instance_id):
             continue
         if finished_at and charge.seconds <= seconds:
             continue  # this usage was overtaken by the report of the ending
-        cost = _cost(charge.price, charge.seconds)
-        amounts[charge.instance_id, batch] += cost - earlier_cost
+        cost, digest = _cost(charge.price, charge.seconds), ""
+        if labels := spec and from_json(spec).get("labels"):
+            text = to_json(dict(sorted(labels.items())))
+            digest = hashlib.sha256(text).hexdigest()[:32]
+            label_sets[digest] = text.decode()
+        added[charge.instance_id][Owner(team, batch, digest)] += cost - earlier
         rows.append((key, number, charge.instance_id, charge.price, charge.seconds, cost))
     _SAVE_CHARGES(tx.sql, rows)
-    return amounts
+    _SAVE_LABELS(tx.sql, list(label_sets.items()))
+    return added
+
+
+def _changes(
+    tx: Transaction, before: dict[str, _Meter], after: dict[str, _Meter], added: Charges
+) -> Counter[Line]:
+    # Earlier charges are read only if they move, since an instance may have thousands of owners.
+    moved = [
+        key
+        for key, old in before.items()
+        if not (old.covers_charges and after[key].covers_charges and old.type == after[key].type)
+    ]
+    charges: Charges = defaultdict(Counter)
+    for key, *owner, amount in _SHARES(tx.sql, ids=moved) if moved else ():
+        charges[key][Owner(*owner)] = amount
+    changes: Counter[Line] = Counter()
+    for key in before:
+        changes.subtract(before[key].divide(charges[key]))
+        charges[key].update(added.get(key))
+        changes.update(after[key].divide(charges[key]))
+    return changes
+
+
+def _enter(tx: Transaction, changes: Counter[Line]) -> None:
+    day, by_batch = tx.now[:10], Counter[tuple[str, str]]()
+    for (part, team, batch, _, _), cost in changes.items():
+        by_batch[team, batch] += cost if part == "containers" else 0
+    _ADD_TO_LEDGER(tx.sql, [(day, *line, cost) for line, cost in changes.items() if cost])
+    _ADD_TO_BATCHES(tx.sql, [(*key, day, cost) for key, cost in by_batch.items() if cost])
 
 
 def scaled(charge: sa.ColumnElement[int]) -> sa.ColumnElement[int]:
@@ -117,53 +177,3 @@ def scaled(charge: sa.ColumnElement[int]) -> sa.ColumnElement[int]:
     share = sa.cast(charge, Real) / func.nullif(_i.charges, 0, type_=Real) * (_i.bill - _i.boot)
     fits = _i.id.is_(None) | (_i.boot + _i.charges <= _i.bill)
     return case((fits, charge), else_=sa.cast(func.floor(share), Int))
-
-
-def _parts(which: Condition) -> sa.CompoundSelect[str, str, str, int]:
-    """The rows (part, batch, type, cost) of the instances that meet a condition."""
-    share = scaled(shares.c.charges)
-    charged = select(total(share)).where(shares.c.instance == _i.id).scalar_subquery()
-    idle = _i.bill - _i.boot - charged.correlate(instances)
-
-    def part(name: str, batch: Any, cost: sa.ColumnElement[int]) -> sa.Select[str, str, str, int]:
-        return select(literal(name, Text), batch, _i.type, total(cost)).where(which)
-
-    no_batch = literal("", Text)
-    return sa.union_all(
-        part("containers", shares.c.batch, share)
-        .join_from(instances, shares)
-        .group_by(shares.c.batch, _i.type),
-        part("boot", no_batch, _i.boot).group_by(_i.type),
-        part("idle", no_batch, case((idle > 0, idle), else_=0)).group_by(_i.type),
-    )
-
-
-_EXPIRED = _i.heard_uptime < bindparam("before")
-_EXPIRED_PARTS = Query(_parts(_EXPIRED))
-_ALL_PARTS = Query(_parts(sa.true()))
-_PAST_PARTS = Query(select(past_costs))
-
-
-def fold(tx: Transaction, before: float) -> None:
-    """Keeps only the totals of the instances last heard of before that uptime."""
-    _ADD_PAST_COSTS(tx.sql, _EXPIRED_PARTS(tx.sql, before=before))
-    tx.sql.execute(instances.delete().where(_EXPIRED), {"before": before})
-
-
-def summary(sql: Connection, only_batch: str | None) -> dict[str, Any]:
-    """In dollars. Boot and idle time belong to no batch."""
-    by_batch: Counter[str] = Counter()
-    by_type: defaultdict[str, Counter[str]] = defaultdict(Counter)
-    for part, batch, instance_type, cost in (*_ALL_PARTS(sql), *_PAST_PARTS(sql)):
-        if only_batch is None or (part, batch) == ("containers", only_batch):
-            by_type[instance_type][part] += cost
-            if part == "containers":
-                by_batch[batch] += cost
-    return _in_dollars(sum(by_type.values(), Counter())) | {
-        "by_batch": {batch: by_batch[batch] / DOLLAR for batch in sorted(by_batch)},
-        "by_type": {name: _in_dollars(by_type[name]) for name in sorted(by_type)},
-    }
-
-
-def _in_dollars(parts: Counter[str]) -> dict[str, Any]:
-    return {"total": parts.total() / DOLLAR} | {part: parts[part] / DOLLAR for part in PARTS}

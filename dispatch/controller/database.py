@@ -63,7 +63,7 @@ class Database:
     ) -> None:
         """Blocks while it connects and upgrades."""
         self._engine = engine
-        self._clock = clock
+        self.clock = clock
         self._on_commit = on_commit
         with engine.errors("open"), ExitStack() as on_failure:
             self._writer = on_failure.enter_context(
@@ -85,6 +85,9 @@ class Database:
         self._closed = False
         self._write_failed = False
         self._fatal: StorageError | None = None
+
+    def uptime(self) -> float:
+        return self._uptime_at_open + self.clock.now() - self._opened_at
 
     async def read(self, query: Callable[[Connection], T]) -> T:
         """Runs `query` on one snapshot, which has every write that was acknowledged."""
@@ -148,8 +151,8 @@ class Database:
             return [Unavailable(str(self._fatal))] * len(changes)
         transaction = Transaction(
             self._writer,
-            now=f"{self._clock.wall():%Y-%m-%dT%H:%M:%S.%fZ}",
-            uptime=self._uptime_at_open + self._clock.now() - self._opened_at,
+            now=f"{self.clock.wall():%Y-%m-%dT%H:%M:%S.%fZ}",
+            uptime=self.uptime(),
             revision=self.revision,
         )
         try:

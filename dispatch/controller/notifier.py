@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import TypeVar
 
 T = TypeVar("T")
-ANY_CHANGE = ""  # the topic of every new revision; any other topic is a container's UUID
+ANY_CHANGE = ""  # the topic of every new revision; most other topics are containers' UUIDs
 
 
 class ChangeNotifier:

@@ -8,7 +8,7 @@ from itertools import accumulate
 import structlog
 from sqlalchemy import bindparam, exists, func, select
 
-from dispatch.controller import costs, schema
+from dispatch.controller import budgets, schema
 from dispatch.controller.containers import load_by_id
 from dispatch.controller.database import Database, Transaction
 from dispatch.controller.errors import StorageError
@@ -94,4 +94,5 @@ def _prune_the_rest(tx: Transaction, retention: float) -> None:
     before = tx.uptime - retention
     tx.sql.execute(schema.submissions.delete().where(schema.submissions.c.uptime < before))
     tx.sql.execute(batch_counts.delete().where(batch_counts.c["count"] == 0))
-    costs.fold(tx, before)
+    tx.sql.execute(schema.instances.delete().where(schema.instances.c.heard_uptime < before))
+    budgets.forget_unused(tx)

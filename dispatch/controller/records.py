@@ -194,9 +194,16 @@ def batches(sql: Connection, only: str | None, scope: str | None) -> list[Record
     return _totals("batch", _BATCH_COUNTS(sql, batch=only, scope=scope))
 
 
-def teams_with_batch(sql: Connection, batch: str) -> list[str]:
+def team_of_batch(sql: Connection, batch: str, scope: str | None) -> str:
+    """Batches of one name in several teams have nothing to do with one another."""
+    if scope is not None:
+        return scope
     having = _b.batch == batch, _b["count"] > 0
-    return list(sql.scalars(select(_b.team).where(*having).distinct().order_by(_b.team)))
+    teams = list(sql.scalars(select(_b.team).where(*having).distinct().order_by(_b.team)))
+    if len(teams) > 1:
+        names = ", ".join(map(repr, teams))
+        raise BadRequest(f"the teams {names} each have a batch {batch!r}: choose with --team")
+    return teams[0] if teams else ""
 
 
 _FAILED = func.coalesce(_c.exit_code, 1) != 0

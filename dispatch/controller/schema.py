@@ -11,7 +11,7 @@ from sqlalchemy import Column, ForeignKey, Index, Table
 
 from dispatch.controller.sql import Int, Real, Text
 
-VERSION = 4
+VERSION = 5
 
 metadata = sa.MetaData()
 
@@ -184,18 +184,46 @@ shares = Table(
     "shares",
     metadata,
     _key("instance", Text, _part_of("instances")),
-    _key("batch", Text),
+    *(_key(name, Text) for name in ("team", "batch", "labels")),
     _required("charges", Int),
     sqlite_with_rowid=False,
 )
 
-# What pruned instances cost.
-past_costs = Table(
-    "past_costs",
+# What has been spent. It is never pruned.
+ledger = Table(
+    "ledger",
     metadata,
+    _key("day", Text),  # YYYY-MM-DD in UTC; blank if it is from before days were kept
     _key("part", Text),  # containers, boot or idle
-    _key("batch", Text),
-    _key("type", Text),
+    *(_key(name, Text) for name in ("team", "batch", "labels", "type")),
     _required("cost", Int),
+    sqlite_with_rowid=False,
+)
+
+# The ledger's part "containers" without labels and types, so that budgets are quick to check.
+batch_costs = Table(
+    "batch_costs",
+    metadata,
+    *(_key(name, Text) for name in ("team", "batch", "day")),
+    _required("cost", Int),
+    Index("batch_costs_by_day", "team", "day"),
+    sqlite_with_rowid=False,
+)
+
+# Labels can be too long for a key, so `shares` and `ledger` hold their digest.
+label_sets = Table(
+    "label_sets",
+    metadata,
+    _key("digest", Text),
+    _required("labels", Text),  # JSON
+    sqlite_with_rowid=False,
+)
+
+budgets = Table(
+    "budgets",
+    metadata,
+    _key("team", Text),
+    _key("batch", Text),
+    _required("dollars", Real),
     sqlite_with_rowid=False,
 )

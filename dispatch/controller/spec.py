@@ -144,6 +144,7 @@ Mount = Annotated[
 ]
 Variable = Annotated[str, _matching(r"[^=]+", "expected a variable's name, without =")]
 Label = Annotated[Name, _matching(r"[^=]+", "expected a label's name, without =")]
+Labels = Annotated[Mapping[Label, Name], Parsed(_pairs)]
 Several = Annotated[tuple[T, ...], Parsed(_one_or_more)]
 
 
@@ -164,9 +165,7 @@ class Spec:
     name: Name = option("", "NAME", "What to call it in tables.")
     kind: Name = option("", "NAME", "Its kind of work.  [default: its name without digits]")
     batch: Name = option("", "NAME", "A group to wait for, cancel, retry and cost.")
-    labels: Annotated[Mapping[Label, Name], Parsed(_pairs)] = option(
-        {}, "K=V", "A label.", alias="label", max_length=MAX_LABELS
-    )
+    labels: Labels = option({}, "K=V", "A label.", alias="label", max_length=MAX_LABELS)
     after: Several[Name] = option((), "UUID|NAME", "Run it once this one has succeeded.")
     array: Annotated[str, Parsed(_indexes)] | None = option(
         None, "FIRST-LAST", "Run one for each DISPATCH_ARRAY_INDEX."

@@ -8,7 +8,16 @@ from aiohttp import web
 from pydantic import BaseModel, ConfigDict, Field, RootModel
 from sqlalchemy import bindparam, select
 
-from dispatch.controller import attempts, containers, costs, records, rules, schema, submissions
+from dispatch.controller import (
+    attempts,
+    budgets,
+    containers,
+    cost_report,
+    records,
+    rules,
+    schema,
+    submissions,
+)
 from dispatch.controller.admission import read_submission
 from dispatch.controller.auth import Access
 from dispatch.controller.database import Database, Transaction
@@ -74,7 +83,7 @@ class UserApi:
             Route("POST", f"{BASE}/retry", self.retry, Access.WRITE),
             Route("GET", f"{BASE}/batches", self.batches, Access.READ),
             Route("GET", f"{BASE}/steps", self.steps, Access.READ),
-            Route("GET", f"{BASE}/cost", self.cost, Access.OPERATE),
+            Route("GET", f"{BASE}/cost", self.cost, Access.READ),
         ]
 
     async def submit(self, call: Call) -> web.Response:
@@ -82,11 +91,23 @@ class UserApi:
         if len(key) > MAX_KEY:
             raise BadRequest(f"Idempotency-Key: longer than {MAX_KEY} characters")
         batch = RootModel[Name | None].model_validate(call.params.get("batch")).root
+        budget = None
+        if "budget" in call.params:
+            if not batch:
+                raise BadRequest("budget: needs a batch")
+            budget = budgets.NewBudget.model_validate(
+                {"batch": batch, "budget": call.params["budget"]}
+            )
+            call.note(Budget=budget.budget)
         chunks = call.request.content.iter_chunked(CHUNK)
         submission = await read_submission(chunks, call.settings, call.caller, batch)
-        uuids = await self._database.write(
-            partial(submissions.store, submission=submission, key=key)
-        )
+
+        def store(tx: Transaction) -> submissions.Uuids:
+            if budget:
+                budgets.set_budget(tx, submission.team, budget)
+            return submissions.store(tx, submission, key)
+
+        uuids = await self._database.write(store)
         call.note(Containers=submission.count, First=uuids.pattern % uuids.ids.start, Batch=batch)
         return reply({"uuids": await uuids.listed()})
 
@@ -122,7 +143,8 @@ class UserApi:
         return reply({"items": await self._database.read(query)})
 
     async def cost(self, call: Call) -> web.Response:
-        query = partial(costs.summary, only_batch=call.params.get("batch"))
+        wanted = cost_report.Wanted.model_validate(call.params | {"label": call.json("label", {})})
+        query = partial(cost_report.summary, wanted=wanted, scope=call.caller.scope)
         return reply(await self._database.read(query))
 
     async def _apply(self, call: Call, action: Action) -> web.Response:
@@ -138,19 +160,11 @@ class UserApi:
                 return reply({"changed": changed})
             case Selection(uuids=None, batch=str(batch), limit=limit, cursor=cursor):
                 call.note(Batch=batch[:MAX_NAME])
-                team = await self._team_of(batch, scope)
+                team = await self._database.read(
+                    partial(records.team_of_batch, batch=batch, scope=scope)
+                )
                 return reply(await self._apply_to_batch(action, team, batch, cursor, limit))
         raise BadRequest("expected either uuids or batch")
-
-    async def _team_of(self, batch: str, scope: str | None) -> str:
-        """Batches of one name in several teams have nothing to do with one another."""
-        if scope is not None:
-            return scope
-        teams = await self._database.read(partial(records.teams_with_batch, batch=batch))
-        if len(teams) > 1:
-            names = ", ".join(map(repr, teams))
-            raise BadRequest(f"the teams {names} each have a batch {batch!r}: choose with --team")
-        return teams[0] if teams else ""
 
     async def _apply_to_batch(
         self, action: Action, team: str, batch: str, after: str, limit: int | None

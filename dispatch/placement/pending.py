@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from sortedcontainers import SortedList
 
+from dispatch.model.budget import Account
 from dispatch.model.resources import Resources
 from dispatch.placement.capacity import Shape
 
@@ -28,6 +29,7 @@ class Pending(NamedTuple):
     since: float
     shape: Shape
     kind: str
+    account: Account = Account()
 
 
 @dataclass(slots=True, eq=False)
@@ -35,7 +37,12 @@ class Group:
     key: Hashable
     shape: Shape  # large enough for any member
     kind: str | None  # None if its members may be of several kinds
+    account: Account
     members: SortedList[Pending] = field(default_factory=SortedList)
+
+    @property
+    def team(self) -> str:
+        return self.account.team
 
 
 class PendingQueue:
@@ -53,7 +60,7 @@ class PendingQueue:
         if pending.uuid in self._index and self._index[pending.uuid][1] == pending:
             return
         self.remove(pending.uuid)
-        group = self._group_for(pending.shape, pending.kind)
+        group = self._group_for(pending.shape, pending.kind, pending.account)
         if not group.shape.needs.covers(pending.shape.needs):
             needs = Resources.envelope([group.shape.needs, pending.shape.needs])
             group.shape = replace(group.shape, needs=needs)
@@ -74,12 +81,12 @@ class PendingQueue:
         group, pending = self._index[uuid]
         return group, group.members.bisect_left(pending)
 
-    def _group_for(self, shape: Shape, kind: str | None) -> Group:
+    def _group_for(self, shape: Shape, kind: str | None, account: Account) -> Group:
         size = size_class(shape)
-        key: Hashable = size, shape.ports, kind
+        key: Hashable = size, shape.ports, kind, account
         if key not in self.groups and len(self.groups) >= MAX_EXACT_GROUPS:
-            key, kind = size, None
-        return self.groups.get(key) or self.groups.setdefault(key, Group(key, shape, kind))
+            key, kind = (size, account), None
+        return self.groups.get(key) or self.groups.setdefault(key, Group(key, shape, kind, account))
 
 
 def size_class(shape: Shape) -> Hashable:

@@ -1,20 +1,21 @@
 """One scheduling cycle: a snapshot in, actions and reasons out.
 
-It goes down the pending queue by priority, and then in the policy's order. Each container takes
+It goes down the pending queue by fair share, priority and the policy's order. Each container takes
 room on a ready instance, or else room that is on its way. Instances are then bought for the rest
 together. A container that a limit blocks gets a reservation, and what is left idle is retired.
 """
 
-import heapq
 from collections.abc import Iterable
 from contextlib import suppress
 from itertools import chain, starmap
 
 from dispatch.config.settings import Settings
+from dispatch.model.budget import Account
 from dispatch.model.resources import InstanceType
 from dispatch.model.text import counted
 from dispatch.placement.budget import Budget
 from dispatch.placement.capacity import Shape, TypeSet
+from dispatch.placement.fair_share import Turns
 from dispatch.placement.fleet import Availability, InstanceView
 from dispatch.placement.history import History
 from dispatch.placement.pack import Pack
@@ -67,19 +68,22 @@ class _Cycle:
     # Placing
 
     def _serve_in_order(self, cursors: Iterable[Cursor]) -> None:
-        order = self._policy.order
-        heads = [(order(cursor), cursor) for cursor in cursors]
-        heapq.heapify(heads)
-        while heads:
-            _, cursor = heapq.heappop(heads)
-            if cursor not in self._blocked:
-                served = self._serve(cursor)
-                self._admitted -= served
-                cursor.position += served
-                if cursor.position < len(cursor.group.members):
-                    heapq.heappush(heads, (order(cursor), cursor))
+        turns = Turns(filter(self._is_within_budget, cursors), self._policy)
+        while turns:
+            cursor, max_count = turns.take()
+            served = 0 if cursor in self._blocked else self._serve(cursor, max_count)
+            self._admitted -= served
+            cursor.position += served
+            again = cursor not in self._blocked and cursor.position < len(cursor.group.members)
+            turns.finish(cursor, served, again=again)
 
-    def _serve(self, cursor: Cursor) -> int:
+    def _is_within_budget(self, cursor: Cursor) -> bool:
+        spent, account = self._snapshot.over_budget, cursor.group.account
+        if reason := spent.get(Account(account.team)) or spent.get(account):
+            self._block(cursor, Obstacle.BUDGET, reason)
+        return not reason
+
+    def _serve(self, cursor: Cursor, max_count: int) -> int:
         """Finds room for the head of a group, or blocks the group. Returns for how many."""
         head = cursor.head
         if self._admitted <= 0:
@@ -96,7 +100,7 @@ class _Cycle:
             return self._policy.put(cursor, node, head.shape, 1)
         else:
             batch = 1 if head.shape.supervisor else self._policy.batch_size(cursor)
-            return self._serve_later(cursor, min(batch, self._admitted))
+            return self._serve_later(cursor, min(batch, max_count, self._admitted))
         return 0
 
     def _serve_later(self, cursor: Cursor, count: int) -> int:

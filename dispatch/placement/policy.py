@@ -91,6 +91,7 @@ class Policy:
         self.nodes = nodes
         self.budget = budget
         self.timeout_idle = settings.containers.cloud_vms.timeout_idle
+        self.teams = settings.dispatch.teams
         self.review_at = float("inf")
 
     def order(self, cursor: Cursor) -> tuple[Any, ...]:

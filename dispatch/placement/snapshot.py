@@ -7,6 +7,7 @@ from math import inf
 from sys import maxsize
 from typing import NamedTuple
 
+from dispatch.model.budget import Account
 from dispatch.model.resources import InstanceType
 from dispatch.placement.capacity import Capacity
 from dispatch.placement.fleet import Fleet
@@ -53,6 +54,8 @@ class Snapshot:
     no_starting: str = ""  # why no container may start
     no_retiring: bool = False
     max_starts: int = maxsize  # a cycle that wants more ends there, and the next one goes on
+    team_loads: Mapping[str, float] = field(default_factory=dict)  # see fair_share.TeamLoads
+    over_budget: Mapping[Account, str] = field(default_factory=dict)  # with the reason to give
 
 
 class Start(NamedTuple):
@@ -78,6 +81,7 @@ class Obstacle(StrEnum):
     QUOTA = "quota"
     CANNOT_BUY = "cannot_buy"
     CONCURRENCY = "concurrency"
+    BUDGET = "budget"
     CONTROLLER = "controller"
     SET_ASIDE = "set_aside"  # outside the pending queue
 

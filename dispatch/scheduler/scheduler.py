@@ -8,6 +8,7 @@ from dispatch.model.container import Cause, State
 from dispatch.model.host import Phase
 from dispatch.model.inbox import Inbox
 from dispatch.placement.capacity import Shape
+from dispatch.placement.fair_share import TeamLoads
 from dispatch.placement.fleet import Tenant
 from dispatch.placement.history import History
 from dispatch.placement.pending import Pending, PendingQueue
@@ -19,6 +20,7 @@ from dispatch.pool.pool import Pool
 from dispatch.queue.mirror import Entry
 from dispatch.queue.poller import Poller
 from dispatch.scheduler.backend import Backend, SyncState
+from dispatch.scheduler.budgets import Budgets
 from dispatch.scheduler.executor import Executor
 from dispatch.scheduler.reconcile import Action, Step, reconcile
 
@@ -40,6 +42,8 @@ class Scheduler:
         self.plan = Plan()
         self._changes = Inbox()
         self.executor = Executor(backend, pool, self._changes)
+        self.budgets = Budgets(backend.mirror, self._changes)
+        self.team_loads = TeamLoads()
         self._backend = backend
         self._mirror = backend.mirror
         self._clock = backend.clock
@@ -120,6 +124,7 @@ class Scheduler:
             entry, runs = self._mirror.entries.get(uuid), self._pool.runs.get(uuid, ())
             step = reconcile(uuid, entry, runs, sync, self._backend)
             self._index(step, entry, runs)
+            self._meter(uuid, entry, runs[-1] if runs else None)
             if step.action is Action.DESCRIBE and entry and step.run:
                 self._pool.handle(
                     step.run.instance, ev.Described(step.run, _tenant(entry, step.run))
@@ -153,7 +158,10 @@ class Scheduler:
             self.parked[uuid] = reason or step.reason
         if entry and placeable and not reason and uuid not in executor.busy:
             rank, kind = -entry.status.priority, entry.container.kind
-            self.pending.put(Pending(rank, entry.serial, uuid, entry.first_seen, entry.shape, kind))
+            account = self.budgets.account_of(entry.container)
+            self.pending.put(
+                Pending(rank, entry.serial, uuid, entry.first_seen, entry.shape, kind, account)
+            )
         else:
             self.pending.remove(uuid)
         if entry and entry.shape.service:  # a replica says nothing of run times or of demand
@@ -162,6 +170,13 @@ class Scheduler:
             self._history.arrived(uuid, entry.shape, entry.container.kind, self._clock.now())
         else:
             self._history.left(uuid, self._clock.now(), _run_time(runs[-1]) if runs else None)
+
+    def _meter(self, uuid: str, entry: Entry | None, run: Run | None) -> None:
+        self.budgets.observe(uuid, entry.container if entry else None, run)
+        if entry and run and run.alive:
+            self.team_loads.started(uuid, entry.container.team, entry.shape, self._clock.now())
+        else:
+            self.team_loads.ended(uuid, self._clock.now())
 
     # Planning
 
@@ -192,6 +207,8 @@ class Scheduler:
             # After a brief failure, the instances would only have to be bought again.
             no_retiring=locks.active(now) and locks.pause < locks.longest,
             max_starts=MAX_LOCKS_UNDER_WAY - self.executor.locks_under_way,
+            team_loads=self.team_loads.at(now),
+            over_budget=self.budgets.spent(),
         )
         self.plan = plan(settings, snapshot, self._history)
         return self.plan

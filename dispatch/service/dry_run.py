@@ -22,7 +22,7 @@ from dispatch.config.settings import Settings
 from dispatch.controller.auth import Authenticator
 from dispatch.controller.backup import MARKER
 from dispatch.controller.engines import SQLITE_FILE
-from dispatch.controller.store import open_store
+from dispatch.controller.store import Store, open_store
 from dispatch.model.clock import Clock
 from dispatch.model.cloud import Vm
 from dispatch.model.controller import Controller
@@ -34,6 +34,7 @@ from dispatch.service.locks import service_is_running
 from dispatch.service.logs import LEVELS, configure_logging
 from dispatch.service.narrator import Narrator
 from dispatch.service.read_only import ReadOnlyCloud, ReadOnlyController, ReadOnlyHost
+from dispatch.service.spending import load_spending
 
 
 async def dry_run(settings: Settings, write: Callable[[str], None]) -> None:
@@ -81,6 +82,8 @@ async def _open(settings: Settings, narrator: Narrator, stack: AsyncExitStack) -
         public_key=public_key(credentials),
         rng=SystemRandom(),
     )
+    if isinstance(controller, Store):
+        await load_spending(controller, dispatcher)
     management = open_management(dispatcher, Authenticator(credentials.management_token))
     app.add_routes(await stack.enter_async_context(management))
     runner = runner_of(app)

@@ -30,6 +30,7 @@ from dispatch.scheduler.dispatcher import Dispatcher
 from dispatch.service.heap import tend_heap
 from dispatch.service.listen import listen, runner_of
 from dispatch.service.locks import sole_dispatcher
+from dispatch.service.spending import follow_spending, load_spending
 from dispatch.service.systemd import notify
 
 log = structlog.get_logger()
@@ -92,6 +93,10 @@ async def _run(service: Service, sighup: asyncio.Event) -> None:
             tasks.create_task(service.dispatcher.run(), name="dispatcher")
             tasks.create_task(_reload_on(sighup, service.dispatcher), name="reload")
             tasks.create_task(tend_heap(workload), name="heap")
+            if isinstance(service.controller, Store):
+                tasks.create_task(
+                    follow_spending(service.controller, service.dispatcher), name="budgets"
+                )
             if isinstance(service.controller, Store) and settings.database_url:
                 tasks.create_task(service.controller.database.keep_alive(), name="database lock")
             log.info("dashboard", URL=f"{service.url}/", Hint=_how_to_sign_in(settings))
@@ -127,6 +132,7 @@ async def open_service(settings: Settings) -> AsyncIterator[Service]:
         )
         auth = Authenticator(credentials.management_token)
         if isinstance(controller, Store):
+            await load_spending(controller, dispatcher)
             guard = make_guard(controller, credentials, lambda: dispatcher.settings)
             auth = guard.auth
             app.add_routes(controller_routes(controller, guard))

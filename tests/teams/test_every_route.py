@@ -37,9 +37,12 @@ def site(tmp_path_factory):
         fields = {"name": NAME, "batch": BATCH, "env": {"A": MARK}, "label": {MARK: MARK}}
         spec = site.spec(f"echo {MARK}; gate work", array="0-0", **fields)
         site.journal.shut("work")
-        [site.uuid] = site.post("submit?team=theirs", json.dumps(spec))["uuids"]
+        [site.uuid] = site.post(f"submit?team=theirs&batch={BATCH}&budget=99", json.dumps(spec))[
+            "uuids"
+        ]
         site.deeds.specs[site.uuid] = spec
         site.until(lambda: MARK in site.output(site.uuid))
+        site.until(lambda: site.get("/dispatch/v1/cost")["by_batch"])
         yield site
 
 
@@ -93,6 +96,7 @@ def test_a_route_neither_shows_nor_changes_another_teams_work(site, route):
         assert MARK not in reply
         assert site.uuid not in reply
         assert status in (403, 404) or "{uuid}" not in route
+    assert [it["budget"] for it in site.get("/dispatch/v1/budgets")["items"]] == [99]
     assert site.record(site.uuid)["priority"] > 0
     assert site.containers()[site.uuid]["phase"] == "running"
     assert site.instance(instance)["worker_state"] == "running"
