@@ -10,7 +10,7 @@ from aiohttp import WSMsgType, web
 from dispatch.backends.native.runner import RunnerHost
 from dispatch.backends.ssh import SHOWN_STDERR, Channel
 from dispatch.controller.auth import Access
-from dispatch.controller.errors import BadRequest
+from dispatch.controller.errors import BadRequest, Forbidden
 from dispatch.controller.http import Call, Guard, Route
 from dispatch.model.container import Attempt
 from dispatch.model.host import Host, HostError, HostRefused
@@ -21,6 +21,7 @@ from dispatch.runner.wire import encode
 log = structlog.get_logger()
 
 READ_SIZE = 2**17
+TOKEN_CHECK_INTERVAL = 0.5
 
 
 def terminal_routes(pool: Pool, guard: Guard) -> list[web.RouteDef]:
@@ -63,16 +64,17 @@ async def _serve(
                     Instance=host.vm_id,
                     ContainerUUID=uuid,
                 )
-                await _join(socket, channel)
-        except HostError as error:
+                await _join(call, socket, channel)
+        except (HostError, Forbidden) as error:
             await socket.send_bytes(encode({"error": str(error)}))
     await socket.close()
     return socket
 
 
-async def _join(socket: web.WebSocketResponse, channel: Channel) -> None:
-    """Until either end leaves."""
-    ends = [asyncio.create_task(copy(socket, channel)) for copy in (_to_runner, _to_user)]
+async def _join(call: Call, socket: web.WebSocketResponse, channel: Channel) -> None:
+    """Until either end leaves, or the token is revoked."""
+    parts = _to_runner(socket, channel), _to_user(socket, channel), _watch_token(call)
+    ends = [asyncio.create_task(part) for part in parts]
     try:
         done, _ = await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
     finally:
@@ -81,6 +83,12 @@ async def _join(socket: web.WebSocketResponse, channel: Channel) -> None:
         await asyncio.gather(*ends, return_exceptions=True)
     with suppress(asyncssh.Error):  # the client says that the connection was lost
         done.pop().result()
+
+
+async def _watch_token(call: Call) -> None:
+    while True:
+        await asyncio.sleep(TOKEN_CHECK_INTERVAL)
+        call.authorize()
 
 
 async def _to_runner(socket: web.WebSocketResponse, channel: Channel) -> None:

@@ -16,10 +16,12 @@ class Dollars(click.ParamType[float]):
     def convert(
         self, value: Any, param: click.Parameter | None, ctx: click.Context | None
     ) -> float:
+        amount = 0.0
         with suppress(ValueError):
-            if 0 < (amount := float(str(value).strip().removeprefix("$"))) <= 10**9:
-                return amount
-        self.fail("expected dollars above 0, such as 25 or 0.50", param, ctx)
+            amount = float(str(value).strip().removeprefix("$"))
+        if not 0 < amount <= 10**9:
+            self.fail("expected dollars above 0, such as 25 or 0.50", param, ctx)
+        return amount
 
 
 def with_given_settings(command: Callable[..., Any]) -> Callable[..., Any]:

@@ -30,9 +30,17 @@ class Team(Section):
     buckets: Names = ()
     local_paths: Annotated[tuple[AbsolutePath, ...], BeforeValidator(_one_or_more)] = ()
 
-    def may_mount(self, path: str, *, read_only: bool) -> bool:
+    def mountable(self, *, read_only: bool) -> list[PurePosixPath]:
         grants = (it for it in self.mounts if read_only or not it.endswith(":ro"))
-        return _is_under(path, (grant.partition(":")[0] for grant in grants))
+        return [PurePosixPath(posixpath.normpath(it.partition(":")[0])) for it in grants]
+
+    def may_mount(self, path: str, teams: Iterable["Team"], *, read_only: bool) -> bool:
+        """Inside a directory where one of `teams` may write, a path may be a link to anywhere."""
+        given, granted = PurePosixPath(path), self.mountable(read_only=read_only)
+        writable = (it for team in teams for it in team.mountable(read_only=False))
+        return given in granted or (
+            _is_under(path, map(str, granted)) and not any(it in given.parents for it in writable)
+        )
 
     def may_use_local_path(self, path: str) -> bool:
         """The caller resolves symbolic links first."""

@@ -85,20 +85,24 @@ def parse_spec(
         raise BadRequest(*faults_of(error, _FIELDS)) from None
     spec.batch = spec.batch if batch is None else batch
     # What is not granted comes first, so that a user learns nothing of other teams' secrets.
-    refused = list(_not_granted(spec, caller.team, caller.grants)) if caller.grants else []
+    refused = (
+        list(_not_granted(spec, caller.team, caller.grants, settings)) if caller.grants else []
+    )
     if faults := refused or list(_conflicts(spec, settings)):
         raise BadRequest(*faults)
     return spec
 
 
-def _not_granted(spec: Spec, team: str, grants: Team) -> Iterator[str]:
+def _not_granted(spec: Spec, team: str, grants: Team, settings: Settings) -> Iterator[str]:
     section = f"Dispatch.Teams.{team}"
     for name in spec.secrets:
         if name not in grants.secrets:
             yield f"secret: {section}.Secrets does not allow {name[:100]!r}"
     for mount in spec.mounts:
-        if not grants.may_mount(mount.partition(":")[0], read_only=mount.endswith(":ro")):
-            yield f"mount: {section}.Mounts does not allow {mount[:200]!r}"
+        path, teams = mount.partition(":")[0], settings.dispatch.teams.values()
+        if not grants.may_mount(path, teams, read_only=mount.endswith(":ro")):
+            listed = ", ".join(grants.mounts) or "nothing"
+            yield f"mount: {section}.Mounts does not allow {mount[:200]!r}; it lists {listed}"
 
 
 def _conflicts(spec: Spec, settings: Settings) -> Iterator[str]:

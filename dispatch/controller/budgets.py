@@ -63,7 +63,7 @@ def forget_unused(tx: Transaction) -> None:
 
 def read(sql: Connection, teams: Mapping[str, Team], now: datetime) -> dict[Account, Budget]:
     limits = {name: team.monthly_budget for name, team in teams.items() if team.monthly_budget}
-    spent = {team: cost for team, cost in _MONTHS(sql, teams=list(limits), month=f"{now:%Y-%m}")}
+    spent = {row[0]: row[1] for row in _MONTHS(sql, teams=list(limits), month=f"{now:%Y-%m}")}
     months = {Account(it): Budget(limits[it], spent.get(it, 0) / DOLLAR) for it in limits}
     return months | {
         Account(team, batch): Budget(dollars, cost / DOLLAR, bool(active))

@@ -36,6 +36,7 @@ class Call:
     caller: Caller
     settings: Settings  # those in force now
     params: dict[str, str]
+    authorize: Callable[[], object]  # again; raises Forbidden if the token no longer works
 
     @property
     def uuid(self) -> str:
@@ -108,14 +109,15 @@ class Guard:
     async def _answer(self, route: Route, request: web.Request) -> web.StreamResponse:
         if not (token := token_in_header(request, basic=route.basic)):
             return _refusal(401, "a token is needed, as Authorization: Bearer TOKEN")
-        caller = self.auth.authorize(request, token, route.access)
+        authorize = partial(self.auth.authorize, request, token, route.access)
+        caller = authorize()
         if route.method not in (request.method, request.headers.get("X-Http-Method-Override")):
             return _refusal(405, "a POST here needs X-Http-Method-Override: GET")
         if caller.scope is not None and (uuid := request.match_info.get("uuid")):
             await self.database.read(partial(records.check_known, uuids=[uuid], scope=caller.scope))
         form = await _form(request) if route.takes_form and request.can_read_body else {}
         return await route.handler(
-            Call(request, caller, self.settings(), {**request.query, **form})
+            Call(request, caller, self.settings(), {**request.query, **form}, authorize)
         )
 
 

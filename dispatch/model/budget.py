@@ -10,9 +10,10 @@ class Account(NamedTuple):
     batch: str = ""
 
     def describe(self, dollars: float) -> str:
+        amount = f"${dollars:,.9f}".rstrip("0").rstrip(".")
         if self.batch:
-            return f"the budget of batch {self.batch} (${dollars:,.9g})"
-        return f"the MonthlyBudget of team {self.team} (${dollars:,.9g})"
+            return f"the budget of batch {self.batch} ({amount})"
+        return f"the MonthlyBudget of team {self.team} ({amount})"
 
 
 class Budget(NamedTuple):

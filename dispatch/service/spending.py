@@ -1,4 +1,4 @@
-"""Tells the scheduler what teams and batches have spent, from the built-in controller's accounts."""
+"""Tells the scheduler what teams and batches have spent, as the built-in controller has it."""
 
 import asyncio
 from functools import partial

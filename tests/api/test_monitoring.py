@@ -64,7 +64,10 @@ def test_prometheus_scrapes_the_service_and_has_data_for_every_panel_and_rule(se
     service = serve(
         InstanceTypes={"small": {"VCPUs": 2, "RAM": "8GB", "Price": 0.1}},
         Containers={"CloudVMs": {"MaxInstances": 1}},
-        Dispatch={"Daemons": {"logs": {"Command": ["sleep", "600"]}}},
+        Dispatch={
+            "Daemons": {"logs": {"Command": ["sleep", "600"]}},
+            "Teams": {"lab": {"MonthlyBudget": 1}},
+        },
     )
     query = prometheus(service)
     service.submit(*[{"command": ["sleep", "600"], "vcpus": 2}] * 3)

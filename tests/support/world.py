@@ -119,8 +119,9 @@ class World:
         """`more`: the other fields of Program and of Request."""
         program = {key: more.pop(key) for key in ("output", "seconds_to_stop") if key in more}
         self.programs[uuid] = Program(seconds, ending, **program)
+        team = more.pop("team", "")
         request = Request(int(vcpus * 1000), more.pop("ram", GB), **more)
-        self.controller.submit(Container(uuid, request), priority)
+        self.controller.submit(Container(uuid, request, team=team), priority)
 
     def cancel(self, uuid):
         self.controller.change(uuid, rules.cancel(self.lifecycle(uuid)))

@@ -19,10 +19,10 @@ def upgrade() -> None:
     op.drop_table("shares")
     op.drop_table("past_costs")
 
-    instance = Column(
+    instance: Column[str] = Column(
         "instance", Text, ForeignKey("instances.id", ondelete="CASCADE"), primary_key=True
     )
-    rows = [(key, "", batch, "", charges) for key, batch, charges in shares]
+    rows: list[Any] = [(key, "", batch, "", charges) for key, batch, charges in shares]
     _create("shares", [instance, *_keys("team", "batch", "labels"), _value("charges")], rows)
     rows = [("", part, "", batch, "", name, cost) for (part, batch, name), cost in costs.items()]
     _create(

@@ -1,0 +1,1 @@
+from tests.controller.conftest import controller, open_controller  # noqa: F401

@@ -1,0 +1,93 @@
+"""Tokens, what their teams are granted, and the audit log."""
+
+import json
+
+import pytest
+from structlog.testing import capture_logs
+
+from tests.support.controller import TRUE
+
+LAB = {"Secrets": ["OURS"], "Mounts": ["/reference:ro", "/scratch/lab"]}
+SECTION = {"Secrets": {"OURS": "1", "THEIRS": "2"}, "Teams": {"lab": LAB, "ops": {}}}
+
+
+@pytest.fixture
+async def controller(open_controller):
+    async with open_controller(Dispatch=SECTION) as served:
+        yield served
+
+
+async def status_with(controller, token):
+    return (await controller.send("GET", "/dispatch/v1/batches", token))[0]
+
+
+async def test_a_token_is_stored_hashed_and_works_until_it_is_revoked(open_controller, tmp_path):
+    async with open_controller(Dispatch=SECTION) as controller:
+        token, other = await controller.token("lab"), await controller.token("ops")
+        assert token not in json.dumps(await controller.get("/dispatch/v1/tokens"))
+    assert not any(token.encode() in it.read_bytes() for it in tmp_path.glob("controller.db*"))
+    async with open_controller(Dispatch=SECTION) as controller:
+        assert await status_with(controller, token) == 200
+        await controller.send("DELETE", "/dispatch/v1/tokens/lab-user")
+        assert [await status_with(controller, it) for it in (token, other)] == [403, 200]
+    async with open_controller(Dispatch={"Teams": {"lab": {}}}) as controller:
+        assert [await status_with(controller, it) for it in (token, other)] == [403, 403]
+
+
+async def test_a_container_gets_only_what_its_team_is_granted(controller):
+    token = await controller.token("lab")
+    allowed = [
+        "/reference:/r:ro",
+        "/reference/hg38:/r:ro",
+        "/scratch/lab/:/s",
+        "/scratch/lab:/s:ro",
+    ]
+    await controller.submit(TRUE | {"secret": "OURS", "mount": allowed}, token=token)
+
+    mounts = ["/:/r:ro", "/reference:/r", "/reference2:/r:ro", "/reference/../etc:/r:ro"]
+    # The team can write in /scratch/lab, so anything in there may be a link to elsewhere.
+    mounts += ["/scratch/lab/link:/s", "/scratch/lab/link:/s:ro"]
+    for fields in [{"secret": "THEIRS"}, {"secret": "NONE"}, *({"mount": it} for it in mounts)]:
+        status, reply = await controller.try_submit(TRUE | fields, token=token)
+        assert status == 400
+        assert "Dispatch.Teams.lab" in reply["errors"][0]
+
+
+async def test_names_batches_and_keys_are_a_teams_own(controller):
+    lab, ops = await controller.token("lab"), await controller.token("ops")
+    spec, key = TRUE | {"batch": "b", "name": "first"}, {"Idempotency-Key": "same"}
+    [ours], [theirs] = [await controller.submit(spec, token=it, headers=key) for it in (lab, ops)]
+
+    _, reply = await controller.send("POST", "/dispatch/v1/cancel", json={"batch": "b"})
+    assert "choose with --team" in reply["errors"][0]
+    await controller.send("POST", "/dispatch/v1/cancel", lab, json={"batch": "b"})
+    assert [(await controller.record(it))["state"] for it in (ours, theirs)] == [
+        "Cancelled",
+        "Queued",
+    ]
+    after = TRUE | {"batch": "b", "after": "first"}
+    [follower] = await controller.submit(after, token=ops)
+    assert (await controller.record(follower))["state"] == "Queued"
+
+
+async def test_the_log_says_who_changed_what_and_who_was_refused(controller):
+    with capture_logs() as lines:
+        user, viewer = await controller.token("lab"), await controller.token("lab", "viewer")
+        [uuid] = await controller.submit(TRUE, token=user)
+        await status_with(controller, viewer)
+        for token in viewer, user:
+            await controller.send("POST", "/dispatch/v1/cancel", token, json={"uuids": [uuid]})
+
+    audit = [it for it in lines if it["event"] == "audit"]
+    assert [(it["Caller"], it["Request"], it["Status"]) for it in audit] == [
+        *[("SystemRootToken", "POST /dispatch/v1/tokens", 200)] * 2,
+        ("lab-user", "POST /dispatch/v1/submit", 200),
+        ("lab-viewer", "POST /dispatch/v1/cancel", 403),
+        ("lab-user", "POST /dispatch/v1/cancel", 200),
+    ]
+    assert (audit[0]["TokenName"], audit[2]["First"], audit[4]["UUIDs"]) == (
+        "lab-user",
+        uuid,
+        [uuid],
+    )
+    assert user not in str(lines)
