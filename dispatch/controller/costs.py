@@ -94,11 +94,12 @@ _SAVE_CHARGES = Upsert(attempts, ["container", "number", "instance", "price", "s
 _SAVE_LABELS = Upsert(schema.label_sets, schema.label_sets.c.keys())
 _ADD_TO_LEDGER = Upsert(schema.ledger, schema.ledger.c.keys(), add=True)
 _ADD_TO_BATCHES = Upsert(schema.batch_costs, schema.batch_costs.c.keys(), add=True)
-_SPEC = func.coalesce(arrays.c.spec, containers.c.spec)
+_OF_ARRAY = select(arrays.c.spec).where(arrays.c.id == containers.c.array_id).scalar_subquery()
+_SPEC = func.coalesce(_OF_ARRAY, containers.c.spec)
 _CHARGED = Query(
     select(*containers.c["uuid", "id", "team", "batch"], case((_SPEC.contains('"labels":'), _SPEC)))
     .add_columns(*_a["number", "instance", "finished_at", "seconds", "charge"])
-    .select_from(containers.join(attempts).outerjoin(arrays, arrays.c.id == containers.c.array_id))
+    .join_from(containers, attempts)
     .where(among(containers.c.uuid, "uuids"))
 )
 
