@@ -1,11 +1,13 @@
 """Tokens, what their teams are granted, and the audit log."""
 
 import json
+import subprocess
 
 import pytest
 from structlog.testing import capture_logs
 
 from tests.support.controller import TRUE
+from tests.support.service import DISPATCH
 
 LAB = {"Secrets": ["OURS"], "Mounts": ["/reference:ro", "/scratch/lab"]}
 SECTION = {"Secrets": {"OURS": "1", "THEIRS": "2"}, "Teams": {"lab": LAB, "ops": {}}}
@@ -91,3 +93,22 @@ async def test_the_log_says_who_changed_what_and_who_was_refused(controller):
         [uuid],
     )
     assert user not in str(lines)
+
+
+def test_revoking_a_token_closes_its_terminal(serve):
+    service = serve(Dispatch={"Teams": {"lab": {}}})
+
+    def token(*words):
+        command = [*DISPATCH, "token", *words, *service.config_options]
+        return subprocess.check_output(command, text=True).strip()
+
+    ada = {"DISPATCH_URL": service.url, "DISPATCH_TOKEN": token("create", "ada", "--team", "lab")}
+    uuid = service.command("run", "--detach", "sleep", "600", env=ada).stdout.strip()
+    service.until(lambda: service.record(uuid)["state"] == "Running")
+    command = [*DISPATCH, "exec", uuid, "--", "sh", "-c", "echo in; exec sleep 600"]
+    pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
+    with subprocess.Popen(command, env=ada, **pipes) as terminal:
+        assert terminal.stdout.readline() == b"in\n"
+        token("revoke", "ada")
+        assert b"revoked" in terminal.communicate(timeout=60)[1]
+    assert "ada" not in token("list")
