@@ -15,6 +15,12 @@ test-vm: build/vm/disk
 build/vm/disk: tests/vm/build_image.sh .venv/installed-for-tests
 	tests/vm/build_image.sh build/vm
 
+build/tools/minio:
+	micromamba create --quiet --yes --prefix $(CURDIR)/$@ --channel conda-forge minio-server
+
+build/tools/node_modules:
+	npm install --silent --prefix build/tools azurite@3.35.0
+
 soak: .venv/installed-for-tests
 	$(BIN)/python benchmarks/soak.py
 

@@ -18,6 +18,7 @@ COMMANDS: dict[str, str] = {
     "containers": "containers",
     "show": "show",
     "logs": "logs",
+    "get": "get",
     "exec": "terminal",
     "wait": "batches",
     "cancel": "batches",

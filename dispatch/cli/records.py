@@ -21,6 +21,8 @@ _CAUSES = {
     "start_failed": "could not start",
     "service_unavailable": "a service was unavailable",
     "dependency_failed": "dependency failed",
+    "input_failed": "an input failed",
+    "output_failed": "an output failed",
     "vm_lost": "VM lost",
 }
 

@@ -2,9 +2,13 @@
 
 import json
 import re
+import shutil
 import signal
+import sys
 import time
 from collections.abc import Callable
+from pathlib import Path
+from tempfile import NamedTemporaryFile
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import click
@@ -16,7 +20,9 @@ from dispatch.cli.options import with_settings
 from dispatch.cli.records import DEPENDENCY_FIELDS, scheduling, why_it_ended
 from dispatch.client import routes
 from dispatch.client.connection import Connection, Refused, ServiceError
+from dispatch.client.files import Uploader
 from dispatch.controller.spec import OPTIONS
+from dispatch.runner.file_names import BadFile
 
 if TYPE_CHECKING:
     from dispatch.config.settings import Settings
@@ -42,8 +48,9 @@ def _spec_options(command: Callable[..., None]) -> Callable[..., None]:
 @_spec_options
 @click.option("--detach", is_flag=True, help="Print its UUID, and do not wait.")
 @team_option
+@click.option("--stdin", is_flag=True, help="Read standard input to its end, and pass it in.")
 @with_settings
-def run(settings: "Settings", detach: bool, **spec: Any) -> None:
+def run(settings: "Settings", detach: bool, stdin: bool, **spec: Any) -> None:
     """Run one container, show its output and exit with its status.
 
     Ctrl-C cancels it. With --array, each member's output comes in turn.
@@ -54,7 +61,7 @@ def run(settings: "Settings", detach: bool, **spec: Any) -> None:
     if not (spec["command"] or spec["use_entrypoint"]):
         raise click.UsageError("COMMAND is needed, unless --use-entrypoint is given")
     client = controller_client(settings, patient=True)
-    line, key = _encoded(spec), routes.new_key()
+    line, key = _encoded(_with_uploads(client, spec, stdin)), routes.new_key()
     uuids: list[str] = []
     try:
         uuids = _submit(client, line, key)
@@ -72,10 +79,27 @@ def run(settings: "Settings", detach: bool, **spec: Any) -> None:
     raise SystemExit(next(filter(None, statuses), 0))
 
 
+def _with_uploads(client: Connection, spec: dict[str, Any], stdin: bool) -> dict[str, Any]:
+    uploader, option = Uploader(client), "--input"
+    try:
+        spec = spec | {"input": uploader.with_uploads(spec["input"], spec["array"])}
+        if stdin:
+            option = "--stdin"
+            with NamedTemporaryFile() as copy:
+                shutil.copyfileobj(sys.stdin.buffer, copy)
+                copy.flush()
+                spec["stdin"] = uploader.upload_file("stdin", Path(copy.name))
+    except (BadFile, OSError) as error:
+        raise click.UsageError(plain(f"{option}: {error}")) from None
+    return spec
+
+
 def _follow(settings: "Settings", client: Connection, uuid: str) -> int:
     """Returns the exit status."""
     print_output(client, uuid, follow=True, on_idle=WaitReasons(settings, client, uuid).show)
-    record = routes.record(client, uuid, ["exit_code", "ending"])
+    record = routes.record(client, uuid, ["exit_code", "ending", "outputs"])
+    if record["exit_code"] == 0 and not all(it["url"] for it in record["outputs"]):
+        note(f"for its outputs: dispatch get {uuid}")
     if record["ending"]["cause"] != "exit" or record["ending"]["detail"]:
         note(f"{uuid}: {why_it_ended(record['ending'])}")
     return 1 if record["exit_code"] is None else int(record["exit_code"])

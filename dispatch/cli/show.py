@@ -19,7 +19,7 @@ from dispatch.model.units import format_duration, format_size
 if TYPE_CHECKING:
     from dispatch.config.settings import Settings
 
-SHOWN_APART = {*RENAMED, "name", "batch", "ports", "environment", "secrets"}
+SHOWN_APART = {*RENAMED, "name", "batch", "ports", "environment", "secrets", "inputs", "outputs"}
 
 
 @click.command()
@@ -58,6 +58,8 @@ def _facts(record: Record) -> dict[str, object]:
         "Needs": ", ".join(_needs(record)),
         "Variables": " ".join([*record["environment"], *record["secrets"]]),
         "Mounts": " ".join(_mounts(record)),
+        "Inputs": " ".join(f"{it['path']}={it['source']}" for it in record["inputs"]),
+        "Outputs": " ".join(map(_output, record["outputs"])),
         "Priority": record["submitted_priority"],
         **_other_options(record),
         "Submitted": _date(record["created_at"]),
@@ -84,6 +86,10 @@ def _needs(record: Record) -> Iterator[str]:
 def _mounts(record: Record) -> Iterator[str]:
     yield from (f"{host}:{path}" for host, path in record["host_mounts"])
     yield from (f"{host}:{path}:ro" for host, path in record["read_only_mounts"])
+
+
+def _output(output: Record) -> str:
+    return "=".join(filter(None, [output["path"], output["url"]]))
 
 
 def _other_options(record: Record) -> dict[str, str]:

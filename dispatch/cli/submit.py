@@ -1,10 +1,12 @@
 """dispatch submit"""
 
 import json
+import posixpath
 import re
 import sys
 from collections.abc import Callable
-from typing import TYPE_CHECKING, BinaryIO, NamedTuple
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple
 
 import click
 
@@ -13,6 +15,8 @@ from dispatch.cli.display import plain
 from dispatch.cli.options import Dollars, with_settings
 from dispatch.client import routes
 from dispatch.client.connection import Refused
+from dispatch.client.files import Uploader
+from dispatch.runner import file_names
 
 if TYPE_CHECKING:
     from dispatch.config.settings import Settings
@@ -20,6 +24,7 @@ if TYPE_CHECKING:
 MAX_BYTES = 128 * 2**20  # the controller's limit
 
 _INDENTED_OR_ARRAY = re.compile(rb"\s*(\[|\{(.*[^}\s])?[ \t]*\n)")  # its first line has no end
+_KEY = re.compile(r'[\s,]*"([^"]*)"\s*:\s*')
 _VALUE = re.compile(r"[^\s,]")
 
 
@@ -59,13 +64,43 @@ def submit(settings: "Settings", file: BinaryIO, batch: str | None, budget: floa
     client = controller_client(settings, patient=True)
     name = getattr(file, "name", "<stdin>")
     lines = _read(file, name)
+    content = _with_uploads(Uploader(client, posixpath.dirname(name)), name, lines)
     try:
-        uuids = routes.submit(client, lines.content, routes.new_key(), batch, budget)
+        uuids = routes.submit(client, content, routes.new_key(), batch, budget)
     except Refused as error:
         if error.status != 400:
             raise
         raise BadFile(*(_with_location(fault, name, lines) for fault in error.errors)) from None
     sys.stdout.write("".join(f"{uuid}\n" for uuid in uuids))
+
+
+def _with_uploads(uploader: Uploader, name: str, lines: Lines) -> bytes:
+    """Only `input` is rewritten, so that the service sees the rest as it was written."""
+    if b'"input"' not in lines.content:
+        return lines.content
+    records = lines.content.decode().split("\n")
+    for number, text in enumerate(records):
+        if found := '"input"' in text and _find_input(text):
+            record, start, end = found
+            try:
+                inputs = uploader.with_uploads(record["input"], record.get("array"))
+            except file_names.BadFile as error:
+                fault = f"line {number + 1}: input: {error}"
+                raise BadFile(_with_location(fault, name, lines)) from None
+            records[number] = text[:start] + json.dumps(inputs) + text[end:]
+    return "\n".join(records).encode()
+
+
+def _find_input(text: str) -> tuple[dict[str, Any], int, int] | None:
+    """A line's record, and where the value of its `input` begins and ends."""
+    decoder, position = json.JSONDecoder(), text.find("{") + 1
+    with suppress(ValueError, RecursionError):  # the service says what is wrong with the line
+        if isinstance(record := json.loads(text), dict) and "input" in record:
+            while key := _KEY.match(text, position):
+                _, position = decoder.raw_decode(text, key.end())
+                if key[1] == "input":
+                    return record, key.end(), position
+    return None
 
 
 def _read(file: BinaryIO, name: str) -> Lines:

@@ -6,11 +6,13 @@ import time
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from math import inf
+from pathlib import Path
 from typing import Any
 
-from dispatch.client import routes
+from dispatch.client import files, routes
 from dispatch.client.connection import Connection, Refused, ServiceError, Unreachable
 from dispatch.client.discovery import BadSetup, find_service
+from dispatch.runner.file_names import BadFile
 
 __all__ = ["Client", "Container", "Refused", "ServiceError", "Unreachable"]
 
@@ -40,6 +42,12 @@ class Container:
     def logs(self) -> bytes:
         """Its output so far, from each attempt in turn."""
         return b"".join(routes.output(self._connection, self.uuid, follow=False))
+
+    def get(self, directory: str | os.PathLike[str] = ".", path: str = "") -> list[Path]:
+        """Downloads its kept outputs, or those at `path`, and returns the files that it wrote."""
+        if self.record()["state"] not in routes.FINAL:
+            raise ServiceError(f"{self.uuid} has not ended: wait for it first")
+        return files.download(self._connection, self.uuid, Path(directory), path)
 
     def cancel(self) -> None:
         """Does nothing if it has ended. One that runs is sent TERM, and later KILL."""
@@ -77,14 +85,28 @@ class Client:
         batch: str | None = None,
         budget: float | None = None,
     ) -> list[Container]:
-        """Queues all or none. Returns a handle for each, and for each member of an array."""
-        lines = "\n".join(json.dumps(record, default=_plain) for record in records).encode()
+        """Queues all or none. Returns a handle for each, and for each member of an array.
+
+        Inputs that are paths are uploaded first. One that cannot be read raises ValueError.
+        """
+        uploader = files.Uploader(self._connection)
+        lines = "\n".join(_encoded(record, uploader) for record in records).encode()
         uuids = routes.submit(self._connection, lines, routes.new_key(), batch, budget)
         return [self.container(uuid) for uuid in uuids]
 
     def container(self, uuid: str) -> Container:
         """A handle on one that was submitted earlier."""
         return Container(uuid, self._connection)
+
+
+def _encoded(record: Mapping[str, Any], uploader: files.Uploader) -> str:
+    if isinstance(record, Mapping) and record.get("input"):
+        written = json.loads(json.dumps(record["input"], default=_plain))
+        try:
+            record = {**record, "input": uploader.with_uploads(written, record.get("array"))}
+        except BadFile as error:
+            raise ValueError(f"input: {error}") from None
+    return json.dumps(record, default=_plain)
 
 
 def _plain(value: object) -> object:

@@ -4,7 +4,7 @@ import http.client
 import json
 import ssl
 import time
-from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import asynccontextmanager, closing, contextmanager
 from typing import TYPE_CHECKING, Any, NamedTuple
 from urllib.parse import SplitResult, urlencode, urlsplit
@@ -83,12 +83,18 @@ class Connection:
                 if line != b"\n":
                     yield _parse(line.removesuffix(b",\n"))
 
+    def stream(self, path: str, params: Mapping[str, object], size: int) -> Iterator[bytes]:
+        """The body of a GET, in pieces of at most that size."""
+        with self._request("GET", f"{path}?{encode(params)}", None, {}) as response:
+            while piece := response.read(size):
+                yield piece
+
     def send(
         self,
         method: str,
         path: str,
         params: Mapping[str, object] | None = None,
-        body: bytes | None = None,
+        body: Iterable[bytes] | bytes | None = None,
         headers: Mapping[str, str] | None = None,
     ) -> Reply:
         """Raises Refused unless the status is 200. `params` go in the query."""
@@ -132,7 +138,11 @@ class Connection:
 
     @contextmanager
     def _request(
-        self, method: str, target: str, body: bytes | None, headers: Mapping[str, str]
+        self,
+        method: str,
+        target: str,
+        body: Iterable[bytes] | bytes | None,
+        headers: Mapping[str, str],
     ) -> Iterator[http.client.HTTPResponse]:
         authorization = {"Authorization": f"Bearer {self._token}".encode()}
         if self.team is not None:

@@ -1,7 +1,7 @@
 """The built-in controller's routes, as both the Python client and the commands call them."""
 
 import secrets
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Literal
 from urllib.parse import quote
 
@@ -35,6 +35,19 @@ def submit(
         "POST", "/dispatch/v1/submit", {"batch": batch, "budget": budget}, lines, headers
     )
     return list(reply.json()["uuids"])
+
+
+def find_upload(service: Connection, digest: str) -> Record:
+    return dict(service.get(f"/dispatch/v1/uploads/{digest}"))
+
+
+def upload(service: Connection, parcel: Iterable[bytes]) -> str:
+    """Returns its digest."""
+    return str(service.send("POST", "/dispatch/v1/uploads", body=parcel).json()["digest"])
+
+
+def download(service: Connection, uuid: str, path: str, size: int) -> Iterator[bytes]:
+    return service.stream(f"/dispatch/v1/containers/{_quoted(uuid)}/download", {"path": path}, size)
 
 
 def record(service: Connection, uuid: str, select: Sequence[str] | None = None) -> Record:

@@ -9,6 +9,7 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, Field, SecretStr
 
+from dispatch.config.buckets import BucketEntry, BucketUrl
 from dispatch.config.fields import Duration, Names, Number, PortNumber, Section, Size, matching
 from dispatch.config.teams import MAX_TEAMS, Team
 from dispatch.model.host import Daemon
@@ -114,6 +115,8 @@ class Dispatch(Section):
     prepare_image: bool = False
     registry_auth_file: str = ""
     role_registries: Annotated[Names, AfterValidator(_registry_hosts)] = ()
+    storage: BucketUrl = ""
+    buckets: dict[Identifier, BucketEntry] = Field({})
     secrets: dict[VariableName, SecretStr] = Field({})
     teams: dict[Identifier, Team] = Field({}, max_length=MAX_TEAMS)
     daemons: dict[Identifier, DaemonEntry] = Field({}, max_length=MAX_DAEMONS)

@@ -1,6 +1,7 @@
 """What the service needs, and the other commands can do without."""
 
 import re
+import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -18,7 +19,7 @@ DRIVER_NEEDS = {"azure": ("ResourceGroup", "Network", "Subnet"), "gce": ("Projec
 
 def check_servable(settings: Settings) -> None:
     """Raises ConfigError, with every fault. Reads all secrets, so no later use of one fails."""
-    checks = (_missing, _wrong_engine, _unreadable_files)
+    checks = (_missing, _wrong_engine, _unusable_storage, _unreadable_files)
     faults = [settings.locations.fault(*problem) for check in checks for problem in check(settings)]
     faults += _unusable_secrets(settings)
     try:
@@ -76,6 +77,15 @@ def _wrong_engine(settings: Settings) -> Problems:
                 yield ("Dispatch", "Daemons", daemon.name, key), f"is required by {engine}"
 
 
+def _unusable_storage(settings: Settings) -> Problems:
+    if not (url := settings.dispatch.storage):
+        return
+    if url.endswith("//") or not settings.buckets.find(url):
+        yield ("Dispatch", "Storage"), "expected a bucket that is under a URL of Dispatch.Buckets"
+    elif not shutil.which("rclone"):
+        yield ("Dispatch", "Storage"), "needs rclone on this machine too"
+
+
 def _unreadable_files(settings: Settings) -> Problems:
     files: dict[Key, str] = {}
     if settings.dispatch.registry_auth_file:
@@ -100,6 +110,7 @@ def _unusable_secrets(settings: Settings) -> Iterator[Fault]:
         *((token, _token_problem) for token in tokens(settings)),
         (private_key(settings), _key_problem),
         *((secret, None) for secret in settings.secret_sources.values()),
+        *((secret, None) for bucket in settings.buckets for secret in bucket.secrets.values()),
     ]
     for secret, problem_of in checks:
         try:

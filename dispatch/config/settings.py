@@ -17,6 +17,7 @@ from dispatch.config.arvados_sections import (
     Tls,
     TypeEntry,
 )
+from dispatch.config.buckets import Buckets
 from dispatch.config.dispatch_section import Dispatch
 from dispatch.config.errors import ConfigError, Fault, Locations
 from dispatch.config.fields import Section
@@ -89,6 +90,12 @@ class Settings(Section):
     @cached_property
     def secrets(self) -> Mapping[str, str]:
         return Secrets(self.secret_sources)
+
+    @cached_property
+    def buckets(self) -> Buckets:
+        # On loopback, the metadata service would be that of the user's own machine.
+        roles = self.containers.cloud_vms.driver != "loopback"
+        return Buckets(self.dispatch.buckets, self.locations, roles=roles)
 
     @cached_property
     def daemons(self) -> tuple[Daemon, ...]:

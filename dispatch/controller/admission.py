@@ -14,7 +14,9 @@ from dispatch.config.settings import Settings
 from dispatch.config.teams import Team
 from dispatch.controller.auth import Caller
 from dispatch.controller.errors import MAX_FAULTS, BadRequest, faults_of
+from dispatch.controller.file_checks import buckets_not_granted, file_faults
 from dispatch.controller.spec import OPTIONS, Spec
+from dispatch.model.files import HOST
 
 MAX_CONTAINERS = 500_000
 MAX_BYTES = 128 * 2**20
@@ -47,6 +49,7 @@ class Dependent(NamedTuple):
     indexes: range | None
     batch: str
     after: tuple[str, ...]
+    producers: frozenset[str]  # those of `after` whose outputs it reads
 
 
 @dataclass
@@ -54,6 +57,7 @@ class Submission:
     team: str
     chunks: list[bytes] = field(default_factory=list)  # JSON lists of entries, to save memory
     dependents: list[Dependent] = field(default_factory=list)
+    uploads: dict[str, int] = field(default_factory=dict)  # the first line to use each digest
     count: int = 0  # of containers
     digest: str = ""
 
@@ -63,7 +67,13 @@ class Submission:
         size, first_index = (1, None) if indexes is None else (len(indexes), indexes.start)
         if spec.after:
             after = tuple(dict.fromkeys(spec.after))
-            self.dependents.append(Dependent(line, self.count, indexes, spec.batch, after))
+            producers = frozenset(it.producer for it in spec.inputs)
+            self.dependents.append(
+                Dependent(line, self.count, indexes, spec.batch, after, producers)
+            )
+        for each in spec.sources:
+            if each.upload:
+                self.uploads.setdefault(each.upload, line)
         self.count += size
         stored = _SPEC.dump_json(spec, exclude_defaults=True).decode()
         return Entry(spec.priority, spec.retries, spec.name, spec.batch, stored, size, first_index)
@@ -73,9 +83,17 @@ class Submission:
 
 
 def parse_spec(
-    record: object, settings: Settings, caller: Caller, batch: str | None = None
+    record: object,
+    settings: Settings,
+    caller: Caller,
+    batch: str | None = None,
+    *,
+    local_paths: bool = False,
 ) -> Spec:
-    """Raises BadRequest, naming the field of each fault. `batch` overrides the record's."""
+    """Raises BadRequest, naming the field of each fault. `batch` overrides the record's.
+
+    With `local_paths`, the caller has checked the outputs that go to the service's host.
+    """
     if not isinstance(record, dict):
         raise BadRequest('expected a record, such as {"command": ["echo", "hello"]}')
     given = {name: value for name, value in record.items() if value is not None}
@@ -84,11 +102,15 @@ def parse_spec(
     except ValidationError as error:
         raise BadRequest(*faults_of(error, _FIELDS)) from None
     spec.batch = spec.batch if batch is None else batch
+    if producers := [it.producer for it in spec.inputs if it.producer]:
+        spec.after = tuple(dict.fromkeys([*spec.after, *producers]))
+    if not local_paths and any(it.url.startswith(HOST) for it in spec.outputs):
+        raise BadRequest("output: expected s3://, gs:// or az:// after the =")
     # What is not granted comes first, so that a user learns nothing of other teams' secrets.
     refused = (
         list(_not_granted(spec, caller.team, caller.grants, settings)) if caller.grants else []
     )
-    if faults := refused or list(_conflicts(spec, settings)):
+    if faults := refused or [*_conflicts(spec, settings), *file_faults(spec, settings)]:
         raise BadRequest(*faults)
     return spec
 
@@ -103,6 +125,8 @@ def _not_granted(spec: Spec, team: str, grants: Team, settings: Settings) -> Ite
         if not grants.may_mount(path, teams, read_only=mount.endswith(":ro")):
             listed = ", ".join(grants.mounts) or "nothing"
             yield f"mount: {section}.Mounts does not allow {mount[:200]!r}; it lists {listed}"
+    for field_name, url in buckets_not_granted(spec, settings, grants):
+        yield f"{field_name}: {section}.Buckets does not allow {url[:200]!r}"
 
 
 def _conflicts(spec: Spec, settings: Settings) -> Iterator[str]:
@@ -171,6 +195,8 @@ def _decode(line: bytes) -> object:
 
 def _with_dicts(value: object, place: str = "") -> object:
     """Refuses a repeated key, of which a JSON parser would silently keep the last value."""
+    if isinstance(value, list) and tuple in map(type, value):
+        return [_with_dicts(inner, f"{place}{number}.") for number, inner in enumerate(value)]
     if not isinstance(value, tuple):
         return value
     mapping = {}

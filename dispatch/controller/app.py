@@ -9,6 +9,7 @@ from dispatch.config.settings import Settings
 from dispatch.controller.arvados_api import ArvadosApi
 from dispatch.controller.auth import Authenticator
 from dispatch.controller.budgets import BudgetApi
+from dispatch.controller.file_api import FileApi
 from dispatch.controller.http import MAX_BODY, Guard
 from dispatch.controller.store import Store
 from dispatch.controller.user_api import UserApi
@@ -24,10 +25,12 @@ def make_guard(store: Store, credentials: Credentials, settings: Callable[[], Se
 
 
 def controller_routes(store: Store, guard: Guard) -> list[web.RouteDef]:
+    store.files.settings = guard.settings
     routes = [
         *ArvadosApi(store.database, store.lock_holder, store.limits).routes(),
         *UserApi(store.database, store.notifier).routes(),
         *BudgetApi(store.database).routes(),
+        *FileApi(store.files).routes(),
         *store.tokens.routes(),
     ]
     return guard.definitions(routes)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from sqlalchemy import Connection, bindparam, func, select
 
-from dispatch.controller import containers
+from dispatch.controller import bundles, containers
 from dispatch.controller.admission import Dependent
 from dispatch.controller.containers import DependencyChange
 from dispatch.controller.database import Transaction
@@ -56,7 +56,7 @@ def add(tx: Transaction, ids: range, dependents: Sequence[Dependent], team: str)
         return
     index = _Index(tx.sql, ids, dependents, team)
     graph: defaultdict[int, set[int]] = defaultdict(set)
-    edges, faults = [], []
+    edges, producers, faults = [], [], []
     for dependent in dependents:
         first_id = ids[dependent.position]
         for reference in dependent.after:
@@ -64,9 +64,13 @@ def add(tx: Transaction, ids: range, dependents: Sequence[Dependent], team: str)
                 target, member = index.find(reference, dependent.batch)
                 edges += _edges(dependent, first_id, reference, target, member)
             except BadRequest as error:
-                faults.append(f"line {dependent.line}: after: {error}")
+                field = "input" if reference in dependent.producers else "after"
+                faults.append(f"line {dependent.line}: {field}: {error}")
             else:
                 graph[first_id].add(target.id)
+                if reference in dependent.producers:
+                    producer = bundles.Producer(*target[:3], member)
+                    producers.append((first_id, reference, edges[-1].last_id, producer))
             if len(faults) == MAX_FAULTS:
                 raise BadRequest(*faults)
             if len(edges) > MAX_DEPENDENCIES:
@@ -75,6 +79,7 @@ def add(tx: Transaction, ids: range, dependents: Sequence[Dependent], team: str)
         raise BadRequest(*faults)
     _refuse_cycles(graph, {ids[it.position]: it.line for it in dependents})
     _store(tx, edges)
+    bundles.add_producers(tx, producers)
 
 
 class _Index:

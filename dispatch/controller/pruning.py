@@ -8,10 +8,11 @@ from itertools import accumulate
 import structlog
 from sqlalchemy import bindparam, exists, func, select
 
-from dispatch.controller import budgets, schema
+from dispatch.controller import budgets, bundles, schema
 from dispatch.controller.containers import load_by_id
 from dispatch.controller.database import Database, Transaction
 from dispatch.controller.errors import StorageError
+from dispatch.controller.files import FileStore
 from dispatch.controller.schema import arrays, attempts, batch_counts, containers, output
 from dispatch.controller.sql import Query, Row, among
 
@@ -27,6 +28,7 @@ _c, _a = containers.c, attempts.c
 _EXPIRED = Query(
     select(_c.id, func.length(_c.spec))
     .where(_c.finished_uptime < bindparam("before"))
+    .where(~among(func.coalesce(_c.array_id, _c.id), "awaited"))
     .order_by(_c.finished_uptime)
     .limit(STEP_CONTAINERS)
 )
@@ -47,10 +49,11 @@ _IS_MEMBER = _c.id.between(arrays.c.id, arrays.c.id + arrays.c.size - 1)
 _DELETE_EMPTY_ARRAYS = arrays.delete().where(among(arrays.c.id, "ids"), ~exists().where(_IS_MEMBER))
 
 
-async def prune_forever(database: Database, retention: float) -> None:
+async def prune_forever(database: Database, retention: float, files: FileStore) -> None:
     while True:
         try:
             await prune(database, retention)
+            await files.prune()
         except StorageError as error:
             log.warning("cannot prune old containers", error=str(error))
         except Exception:  # nobody awaits this task, so it must neither end nor keep quiet
@@ -59,14 +62,16 @@ async def prune_forever(database: Database, retention: float) -> None:
 
 
 async def prune(database: Database, retention: float) -> None:
-    while await database.write(partial(_prune_step, retention=retention)):
+    awaited = await database.read(bundles.awaited_producers)
+    while await database.write(partial(_prune_step, retention=retention, awaited=awaited)):
         pass
     await database.write(partial(_prune_the_rest, retention=max(retention, MIN_RETENTION)))
 
 
-def _prune_step(tx: Transaction, retention: float) -> bool:
+def _prune_step(tx: Transaction, retention: float, awaited: list[int]) -> bool:
     """Returns whether it deleted anything."""
-    ids = [key for key, _ in _within_step(_EXPIRED(tx.sql, before=tx.uptime - retention))]
+    found = _EXPIRED(tx.sql, before=tx.uptime - retention, awaited=awaited)
+    ids = [key for key, _ in _within_step(found)]
     if not ids:
         return False
     with_output = _WITH_OUTPUT(tx.sql, ids=ids)

@@ -114,8 +114,12 @@ def page(sql: Connection, found: Sequence[Sequence[int]]) -> list[Row]:
     """The first of what SEARCH found, in its order."""
     sizes_before = accumulate((size for _, size in found), initial=0)
     ids = [key for (key, _), size in zip(found, sizes_before, strict=False) if size < PAGE_BYTES]
-    rows = {row[0]: Row._make(row) for row in _BY_ID(sql, ids=ids)} if ids else {}
+    rows = {row.id: row for row in by_id(sql, ids)} if ids else {}
     return [rows[key] for key in ids]
+
+
+def by_id(sql: Connection, ids: Sequence[int]) -> list[Row]:
+    return [Row._make(row) for row in _BY_ID(sql, ids=ids)]
 
 
 def one(sql: Connection, uuid: str) -> Row:

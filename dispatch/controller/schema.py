@@ -11,7 +11,7 @@ from sqlalchemy import Column, ForeignKey, Index, Table
 
 from dispatch.controller.sql import Int, Real, Text
 
-VERSION = 5
+VERSION = 6
 
 metadata = sa.MetaData()
 
@@ -163,6 +163,65 @@ output = Table(
     _key("attempt", Int),
     _key("end_offset", Int),
     _required("data", sa.LargeBinary),
+)
+
+# One upload, or what one attempt has stored. It has its digest or its container once it is whole.
+bundles = Table(
+    "bundles",
+    metadata,
+    _key("id", Int),
+    _required("team", Text),
+    _required("folder", Text),  # in Dispatch.Storage, to be deleted with it
+    _required("keep_until", Real),  # an uptime before which it is kept although nothing uses it
+    Column("digest", Text, index=True),
+    Column("container", Int, ForeignKey("containers.id", ondelete="SET NULL"), index=True),
+    Column("attempt", Int),
+)
+
+bundle_files = Table(
+    "bundle_files",
+    metadata,
+    _key("bundle", Int, _part_of("bundles")),
+    _key("name", Text),
+    _key("output", Int),
+    _required("size", Int),
+    _required("executable", Int),
+    _required("url", Text),
+    _required("start", Int),
+    sqlite_with_rowid=False,
+)
+
+# The bytes of a bundle's files, end to end, in chunks.
+bundle_data = Table(
+    "bundle_data",
+    metadata,
+    _key("bundle", Int, _part_of("bundles")),
+    _key("end_offset", Int),
+    _required("data", sa.LargeBinary),
+)
+
+# Some of the containers from `first_id` to `last_id` have this upload as an input.
+upload_uses = Table(
+    "upload_uses",
+    metadata,
+    _key("bundle", Int, _part_of("bundles")),
+    _key("first_id", Int),
+    _required("last_id", Int),
+    sqlite_with_rowid=False,
+)
+
+# What the NAME of a from:NAME/PATH means to the containers from `first_id` to `last_id`.
+producers = Table(
+    "producers",
+    metadata,
+    _key("first_id", Int),
+    _key("reference", Text),
+    _required("last_id", Int),
+    _required("target", Int),
+    Column("size", Int),
+    Column("first_index", Int),
+    Column("member", Text),
+    sqlite_with_rowid=False,
 )
 
 instances = Table(

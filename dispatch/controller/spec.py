@@ -12,18 +12,21 @@ import json
 import re
 import sys
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import asdict, dataclass, field, fields
 from datetime import datetime
 from functools import lru_cache
 from typing import Annotated, Any, Literal, NamedTuple, TypeVar, cast
 
 from dispatch.model.container import Attempt, Container, Job, kind_of
+from dispatch.model.files import Input, Output
 from dispatch.model.resources import GpuRequest, Port, Request
 from dispatch.model.units import parse_duration, parse_size
+from dispatch.runner.file_names import service_of, shown
 
 MAX_WORDS = 100_000
 MAX_NAME = 1000
 MAX_LABELS = 64
+MAX_FILES = 10_000  # inputs, or outputs
 MAX_SECONDS = 10**9
 
 T = TypeVar("T")
@@ -170,6 +173,20 @@ class Spec:
     array: Annotated[str, Parsed(_indexes)] | None = option(
         None, "FIRST-LAST", "Run one for each DISPATCH_ARRAY_INDEX."
     )
+    inputs: Several[Annotated[Input, Parsed(Input.parse)]] = option(
+        (),
+        "PATH=SOURCE",
+        "A file or directory/ to put there first: your own, a URL, or from:NAME/PATH.",
+        alias="input",
+        max_length=MAX_FILES,
+    )
+    outputs: Several[Annotated[Output, Parsed(Output.parse)]] = option(
+        (),
+        "PATH[=URL]",
+        "A file, directory/ or glob to store afterwards. With no URL, see `dispatch get`.",
+        alias="output",
+        max_length=MAX_FILES,
+    )
     vcpus: Real = option(1, "N", "May be a fraction.  [default: 1]", ge=0.001, le=100_000)
     ram: Memory = option(256 * 2**20, "SIZE", "Such as 4GiB.  [default: 256MiB]")
     shm: Memory | None = option(None, "SIZE", "The size of /dev/shm.  [default: its RAM]")
@@ -202,6 +219,8 @@ class Spec:
     stop_timeout: Duration | None = option(None, "D", "The time between TERM and KILL.")
     avoid_stopping: bool = option(False, "", "Start beside no container that is stopping.")
 
+    stdin: Annotated[str, _matching(r"(upload:[0-9a-f]{64}/[^/]+)?", "expected an upload")] = ""
+
     @classmethod
     def load(cls, stored: str) -> "Spec":
         """From JSON that has the fields that differ from their defaults, already validated."""
@@ -209,7 +228,20 @@ class Spec:
             name: tuple(value) if type(value) is list else value
             for name, value in json.loads(stored).items()
         }
+        for name, kind in ("inputs", Input), ("outputs", Output):
+            if name in values:
+                values[name] = tuple(kind(**each) for each in values[name])
         return cls(**values)
+
+    @property
+    def sources(self) -> tuple[Input, ...]:
+        """Its inputs, and then its standard input if it has any."""
+        return (*self.inputs, Input("", self.stdin)) if self.stdin else self.inputs
+
+    @property
+    def addresses(self) -> list[str]:
+        """Where its inputs come from and its outputs go. That of a kept output is blank."""
+        return [*(it.source for it in self.sources), *(it.url for it in self.outputs)]
 
     @property
     def indexes(self) -> range | None:
@@ -234,6 +266,7 @@ class Spec:
             avoid_stopping=self.avoid_stopping,
         )
         batch, kind = sys.intern(self.batch), sys.intern(self._kind())
+        services = tuple({sys.intern(service_of(it)): None for it in self.addresses})
         return Container(
             uuid,
             _shared(request),
@@ -243,6 +276,7 @@ class Spec:
             kind,
             number=number,
             team=sys.intern(team),
+            services=services,
         )
 
     def job(self, attempt: Attempt, array_index: int | None = None) -> Job:
@@ -251,9 +285,12 @@ class Spec:
             "mounts": self._mounts(read_only=False),
             "read_only_mounts": self._mounts(read_only=True),
             "time_limit": self.time_limit or None,
+            "inputs": self.sources,
         }
         if array_index is not None:
             derived["environment"] = {**self.environment, "DISPATCH_ARRAY_INDEX": str(array_index)}
+            derived["inputs"] = tuple(it.of_member(array_index) for it in self.sources)
+            derived["outputs"] = tuple(it.of_member(array_index) for it in self.outputs)
         return Job(attempt, **{name: getattr(self, name) for name in _IN_JOB} | derived)
 
     def record(self) -> dict[str, Any]:
@@ -276,6 +313,8 @@ class Spec:
             "scheduling_parameters": {"preemptible": True} if self.preemptible else {},
             "kind": self._kind(),
             "ports": sorted(set(self.ports)),
+            "inputs": [{"path": it.path, "source": shown(it.source)} for it in self.inputs],
+            "outputs": [asdict(it) for it in self.outputs],
             "secrets": sorted(set(self.secrets)),
             "host_mounts": self._mounts(read_only=False),
             "read_only_mounts": self._mounts(read_only=True),

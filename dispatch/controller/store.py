@@ -1,8 +1,8 @@
 """The built-in controller, as the dispatcher in the same process uses it."""
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
+from contextlib import asynccontextmanager, contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
@@ -15,6 +15,8 @@ from dispatch.controller import attempts, backup, containers, costs, records, ru
 from dispatch.controller.database import Database, Transaction, open_database
 from dispatch.controller.engines import engine_of
 from dispatch.controller.errors import NotFound, StorageError
+from dispatch.controller.file_streams import packed
+from dispatch.controller.files import FileStore, with_producers
 from dispatch.controller.filters import HELD, NOT_FINAL
 from dispatch.controller.notifier import ANY_CHANGE, ChangeNotifier
 from dispatch.controller.pruning import prune_forever
@@ -32,6 +34,8 @@ from dispatch.model.controller import (
     Receipt,
     Usage,
 )
+from dispatch.runner.file_names import BadFile
+from dispatch.runner.wire import OUTPUT_PIECE
 
 TIMEOUT = 60.0
 MAX_POLL = 20.0
@@ -106,6 +110,7 @@ class Store:
         section = settings.containers
         self.database = database
         self.notifier = notifier
+        self.files = FileStore(database, settings)
         self.tokens = Tokens(database)
         self.lock_holder = f"{database.cluster_id}-gj3su-{0:015}"
         self.limits = rules.Limits(section.max_dispatch_attempts, section.max_retry_attempts)
@@ -169,7 +174,24 @@ class Store:
         row = await self._read(partial(records.one, uuid=uuid))
         if row.state != State.LOCKED:
             raise ControllerRefused(f"the container is {row.state}, not Locked")
-        return records.load_spec(row.spec).job(Attempt(uuid, row.lock_count), row.array_index)
+        job = records.load_spec(row.spec).job(Attempt(uuid, row.lock_count), row.array_index)
+        if not job.inputs:
+            return job
+        job = replace(job, team=row.team, submitted_at=row.created_at)
+        return await self._read(partial(with_producers, row=row, job=job))
+
+    async def read_input(self, uuid: str, number: int) -> AsyncIterator[bytes]:
+        with _as_controller_errors():
+            async for piece in packed(self.files.read_input(uuid, number), OUTPUT_PIECE):
+                yield piece
+
+    async def keep_outputs(self, attempt: Attempt, parcel: AsyncIterator[bytes]) -> str:
+        try:
+            with _as_controller_errors():
+                await self.files.keep_outputs(attempt, parcel)
+        except BadFile as error:
+            return str(error)
+        return ""
 
     async def report(self, progress: Progress) -> Receipt:
         _check_progress(progress)
@@ -222,7 +244,9 @@ async def open_store(
             backup.mark_in_use(settings, engine)
             if settings.database_url:
                 await database.write(partial(_share_credentials, settings=settings))
-            pruning = asyncio.create_task(prune_forever(database, settings.dispatch.retention))
+            pruning = asyncio.create_task(
+                prune_forever(database, settings.dispatch.retention, store.files)
+            )
         try:
             yield store
         finally:
@@ -250,9 +274,15 @@ def _share_credentials(tx: Transaction, settings: Settings) -> None:
 
 async def _answer(call: Awaitable[T]) -> T:
     """Keeps to the Controller interface: it ends in bounded time, and raises only its errors."""
-    try:
+    with _as_controller_errors():
         async with asyncio.timeout(TIMEOUT):
             return await call
+
+
+@contextmanager
+def _as_controller_errors() -> Iterator[None]:
+    try:
+        yield
     except NotFound as error:
         raise ControllerRefused(str(error)) from None
     except StorageError as error:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from sqlalchemy import bindparam, select
 
-from dispatch.controller import dependencies
+from dispatch.controller import bundles, dependencies
 from dispatch.controller.admission import Entry, Submission
 from dispatch.controller.database import Transaction
 from dispatch.controller.schema import arrays, containers, counters, submissions
@@ -81,6 +81,7 @@ def store(tx: Transaction, submission: Submission, key: str) -> Uuids:
     uuids = Uuids.of(cluster_id, key, submitted + 1, submission.count)
     _insert(tx, uuids, submission.entries(), submission.team)
     dependencies.add(tx, uuids.ids, submission.dependents, submission.team)
+    bundles.use_uploads(tx, submission.team, submission.uploads, uuids.ids)
     tx.sql.execute(_COUNT_SUBMITTED, {"total": uuids.ids[-1]})
     place = {"first_id": uuids.ids.start, "count": submission.count, "uptime": tx.uptime}
     tx.sql.execute(_REMEMBER, {"key": key, "digest": submission.digest, **place})

@@ -7,6 +7,7 @@ from datetime import datetime
 from enum import StrEnum
 from typing import Literal, NamedTuple
 
+from dispatch.model.files import Input, Output
 from dispatch.model.resources import Request
 
 MAX_EXECUTORS = 100
@@ -52,6 +53,7 @@ class Container:
     fault: str = ""  # why the record cannot be read, if it cannot
     number: int = 0  # its place in the order of submission, where the controller tells
     team: str = ""  # blank: it belongs to no team
+    services: tuple[str, ...] = ()  # the buckets and servers that its files need
 
 
 def kind_of(name: str, image: str, command: Sequence[str]) -> str:
@@ -120,6 +122,13 @@ class Job:
     executors: tuple[Executor, ...] = ()  # if there are any, they run in place of `command`
     health_check: HealthCheck | None = None
     volumes: tuple[str, ...] = ()  # directories, empty at first, that its executors share
+    inputs: tuple[Input, ...] = ()
+    outputs: tuple[Output, ...] = ()
+    # These tell which of the inputs that a VM has cached it may use, and which logins it needs.
+    team: str = ""
+    submitted_at: str = ""
+    producers: Mapping[str, str] = field(default_factory=dict)  # what each from:NAME stands for
+    producer_urls: tuple[str, ...] = ()  # where their outputs went
 
 
 class Cause(StrEnum):
@@ -134,6 +143,8 @@ class Cause(StrEnum):
     VM_LOST = "vm_lost"
     CANCELLED = "cancelled"
     DEPENDENCY_FAILED = "dependency_failed"  # one that it waited for did not succeed
+    INPUT_FAILED = "input_failed"  # an input is missing or may not be read, so it never ran
+    OUTPUT_FAILED = "output_failed"  # it exited with 0, but an output is missing or was refused
     UNSATISFIABLE = "unsatisfiable"  # it asks for what this configuration does not have
 
 

@@ -1,6 +1,6 @@
 """The Controller interface: where the queue lives."""
 
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
@@ -120,5 +120,11 @@ class BuiltinController(Controller, Protocol):
 
         Progress of an attempt that is over or superseded changes nothing, and is not refused.
         """
+
+    def read_input(self, uuid: str, number: int) -> AsyncIterator[bytes]:
+        """The parcel of an upload, or of other containers' outputs. It may say what is missing."""
+
+    async def keep_outputs(self, attempt: Attempt, parcel: AsyncIterator[bytes]) -> str:
+        """Records them durably, however long that takes. Returns why not, if they are to blame."""
 
     async def record_usage(self, usage: Sequence[Usage]) -> None: ...

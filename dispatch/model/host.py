@@ -38,6 +38,17 @@ class Health(StrEnum):
 
 
 @dataclass(frozen=True, slots=True)
+class Transfer:
+    """How an attempt's inputs and outputs stand."""
+
+    step: str = ""  # such as "fetching inputs"; blank if nothing is being moved
+    detail: str = ""  # why that takes long
+    awaited: tuple[int, ...] = ()  # the inputs that the service is to send, by their numbers
+    parcel_size: int = 0  # of the outputs that the service is to take, once it has exited
+    down: str = ""  # the one of its container's `services` whose outage ended it
+
+
+@dataclass(frozen=True, slots=True)
 class Process:
     """One attempt on a VM. crunch-run reports only the UUID."""
 
@@ -53,6 +64,7 @@ class Process:
     health_detail: str = ""  # why it is not ready
     image_digest: str = ""  # such as sha256:..., once the image is on the VM
     executors: tuple[ExecutorRun, ...] = ()
+    transfer: Transfer = Transfer()
 
 
 @dataclass(frozen=True, slots=True)
@@ -133,6 +145,12 @@ class Host(Protocol):
 
     async def output(self, attempt: Attempt, offset: int) -> bytes:
         """The next piece of its output; empty if there is no more yet."""
+
+    async def send_input(self, attempt: Attempt, number: int, offset: int, piece: bytes) -> None:
+        """Part of an awaited input's parcel. Offset 0 begins it anew; an empty piece ends it."""
+
+    async def parcel(self, attempt: Attempt, offset: int) -> bytes:
+        """The next piece of the parcel of its outputs."""
 
     async def collect(self, attempt: Attempt) -> None:
         """Deletes what is kept of an attempt that has exited."""

@@ -586,4 +586,11 @@ class _Step:
 
 
 def _progress(process: Process) -> tuple[object, ...]:
-    return process.phase, process.stuck, process.started, process.output_size, process.health
+    return (
+        process.phase,
+        process.stuck,
+        process.started,
+        process.output_size,
+        process.transfer,
+        process.health,
+    )

@@ -10,7 +10,7 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
-from . import record
+from . import record, staging
 from .daemon_files import describe_all
 from .detach import OUTPUT, StatusFifos, open_fifo, start_supervisor, wake
 from .files import append_line, read, remove_tree, size_of
@@ -47,6 +47,7 @@ def describe(name: str, known: Record, output_size: int) -> Json:
         "stuck": known.stuck and not known.exited,
         **{key: getattr(known, key) for key in ("health", "health_detail") if known.health_check},
         "image_digest": known.image_digest,
+        "transfer": known.transfer or {},
         "executors": [run for run in known.executors if "exit_code" in run],
     }
 
@@ -153,10 +154,16 @@ class Attempts:
         self._refresh(name)
 
     def output(self, name: str, offset: int) -> bytes:
+        return self._piece(name, self._vm.output(name), offset)
+
+    def parcel(self, name: str, offset: int) -> bytes:
+        return self._piece(name, self._vm.attempts / name / staging.PARCEL, offset)
+
+    def _piece(self, name: str, path: Path, offset: int) -> bytes:
         if name not in self._known:
             return b""
         try:
-            with self._vm.output(name).open("rb") as file:
+            with path.open("rb") as file:
                 file.seek(offset)
                 return file.read(OUTPUT_PIECE)
         except FileNotFoundError:

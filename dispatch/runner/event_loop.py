@@ -149,7 +149,12 @@ class EventLoop:
         return self._children[pid]
 
     def spawn(
-        self, command: Sequence[str], environment: Mapping[str, str], cwd: Path, output: int
+        self,
+        command: Sequence[str],
+        environment: Mapping[str, str],
+        cwd: Path,
+        output: int,
+        stdin: str = "",
     ) -> Child:
         os.chdir(cwd)
         program = command[0]
@@ -161,7 +166,11 @@ class EventLoop:
             program,
             list(command),
             environment,
-            file_actions=[(os.POSIX_SPAWN_DUP2, output, 1), (os.POSIX_SPAWN_DUP2, output, 2)],
+            file_actions=[
+                (os.POSIX_SPAWN_OPEN, 0, stdin or os.devnull, os.O_RDONLY, 0),
+                (os.POSIX_SPAWN_DUP2, output, 1),
+                (os.POSIX_SPAWN_DUP2, output, 2),
+            ],
             setsid=True,
             setsigdef=(signal.SIGPIPE, signal.SIGXFSZ, signal.SIGHUP, signal.SIGINT),
         )

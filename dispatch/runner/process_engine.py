@@ -84,7 +84,11 @@ class PlainProcess(Workload):
         command = spec["command"]
         try:
             self.child = self.loop.spawn(
-                [*self._as_user, *command], self._environment, self._workdir, self.loop.output
+                [*self._as_user, *command],
+                self._environment,
+                self._workdir,
+                self.loop.output,
+                spec.get("stdin", ""),
             )
         except OSError as error:
             if error.errno in _NOT_THE_PROGRAMS_FAULT:

@@ -35,6 +35,10 @@ class Record(NamedTuple):
     main: list[Any] | None = None  # the Identity of its first process
     ignore_errors: Sequence[bool] = ()  # one for each executor, if it has any
     executors: Sequence[Json] = ()  # the runs of those that have been launched
+    transfer: Json | None = None  # the fields of a model.host.Transfer
+    transferrer: list[Any] | None = None  # the Identity of the process that moves its files
+    transferred: list[Any] | None = None  # the Ending of its latest transfer; empty for success
+    ran: list[Any] | None = None  # the Ending of its command, before its outputs are stored
     cancelled: bool = False
     stopping: float | None = None  # when TERM was sent
     stuck: bool = False

@@ -13,6 +13,7 @@ import sys
 import time
 from contextlib import suppress
 
+from . import input_cache, staging
 from .attempts import Attempts
 from .daemons import Daemons
 from .detach import StatusFifos, drain
@@ -27,6 +28,7 @@ from .wire import Decoder, Json, Refusal, encode
 
 FENCE_KILL_AFTER = 2.0
 FENCE_TIMEOUT = 20.0
+TRIM_INTERVAL = 10.0
 MAX_OPEN_FILES = 65536
 
 
@@ -74,6 +76,7 @@ class Session:
         self._health = health
         self._sequence = 0  # the number of the latest `news` message
         self._announced = True  # since the last probe. The first probe comes without `news`
+        self._time_to_trim = after(0)
         self._decoder = Decoder()
         self._selector = selectors.DefaultSelector()
         self._selector.register(sys.stdin, selectors.EVENT_READ, self._read_requests)
@@ -136,7 +139,12 @@ class Session:
         name = checked(request["name"], DAEMON_NAME if op.endswith("daemon") else ATTEMPT_NAME)
         if op == "output":
             return base64.b64encode(self._attempts.output(name, request["offset"])).decode()
-        if op == "start":
+        if op == "parcel":
+            return base64.b64encode(self._attempts.parcel(name, request["offset"])).decode()
+        if op == "input":
+            data = base64.b64decode(request["data"])
+            staging.receive(self._vm.attempts / name, request["number"], request["offset"], data)
+        elif op == "start":
             self._start(name, request["spec"])
         elif op == "stop":
             self._attempts.stop(name)
@@ -156,6 +164,9 @@ class Session:
         self._attempts.start(name, spec)
 
     def _probe(self) -> Json:
+        if self._time_to_trim():
+            input_cache.trim(self._vm.inputs)
+            self._time_to_trim = after(TRIM_INTERVAL)
         report = {
             "processes": self._attempts.describe(),
             "daemons": self._daemons.describe(),

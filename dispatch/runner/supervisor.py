@@ -21,6 +21,7 @@ from .health_check import HealthCheck
 from .output import CappedOutput
 from .processes import BOOT, Identity
 from .record import Ending
+from .staging import SUCCEEDED, Staging
 from .vm import Vm
 from .wire import Json
 from .workload import GOING_DOWN, NOT_TEXT, STATUS_LOST, TOO_LONG, NotStarted, ending_of
@@ -30,7 +31,6 @@ FLUSH_AFTER = 5.0
 SHUTDOWN_GRACE = 0.5
 REAPING_GRACE = 2.0  # for the session to note the status of a container that it inherited
 
-SUCCEEDED = Ending("exit", 0)
 CANCELLED = Ending("cancelled", None, "stopped by the dispatcher")
 REBOOTED = Ending("vm_lost", None, "the VM rebooted")
 CORRUPT = Ending("vm_lost", None, "its record on the VM is corrupt")
@@ -60,9 +60,21 @@ class Supervisor:
         self._output = output
         self._loop = loop
         self._workload = make_workload(vm, self._record.engine or vm.engine, directory, self._loop)
+        self._staging = Staging(vm, directory, loop, self._interruption)
 
     def run(self, spec: Json) -> Ending:
-        return self._run_executors(spec) if spec.get("executors") else self._run_command(spec)
+        try:
+            spec = self._staging.lay_out(spec)
+        except OSError as error:
+            return Ending("start_failed", None, f"the VM could not start it: {error}")
+        run = self._run_executors if spec.get("executors") else self._run_command
+        return self._store_outputs(run(spec))
+
+    def _store_outputs(self, ending: Ending) -> Ending:
+        if not self._staging.has_outputs:
+            return ending
+        self._note(ran=ending)
+        return self._staging.store(ending)
 
     def _run_executors(self, spec: Json) -> Ending:
         first, *later = specs = executors.specs_of(spec)
@@ -109,7 +121,9 @@ class Supervisor:
         for each in (*later, spec):
             self._workload.prepare(each, lambda: self._interruption() is not None)
         if self._record.started is None:
-            self._await_daemons(self._record.accepted + spec["start_timeout"])
+            before_inputs = time.monotonic() - self._record.accepted
+            self._staging.fetch()
+            self._await_daemons(time.monotonic() - before_inputs + spec["start_timeout"])
             record.add(self._directory, launched=True, image_digest=self._workload.image_digest)
         elif reason := self._interruption():
             raise NotStarted.of(reason)
@@ -137,11 +151,14 @@ class Supervisor:
     def take_over(self) -> Ending:
         before = self._record
         self._workload.adopt(Identity(*before.main) if before.main else None)
+        self._staging.adopt()
         if before.ending:
             return Ending(*before.ending)
         if before.boot and before.boot != BOOT:
             self._kill()
             return REBOOTED
+        if before.ran:
+            return self._store_outputs(Ending(*before.ran))
         if before.boot and not before.launched:
             self._kill()
             return self._interruption() or NEVER_LAUNCHED
@@ -151,7 +168,7 @@ class Supervisor:
         if before.boot and before.started is None:
             self._note(started=time.monotonic())
         ending = self._end_executor(self._follow({}))
-        return ending if before.boot else CORRUPT
+        return self._store_outputs(ending) if before.boot else CORRUPT
 
     def _follow(self, spec: Json) -> Ending:
         started, limit = self._record.started, self._record.time_limit
@@ -220,6 +237,7 @@ class Supervisor:
         self._note(ending=ending)  # first, since a later supervisor could not work it out
         self._loop.copy_output()
         self._workload.remove()  # before the last of the output, which may need the room
+        self._staging.remove()
         self._output.finish()
         if self._output.lost:
             loss = f"{self._output.lost} bytes of its output were lost to the VM's disk"

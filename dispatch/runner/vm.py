@@ -37,6 +37,10 @@ class Vm(NamedTuple):
         return self.state / "output"
 
     @property
+    def inputs(self) -> Path:
+        return self.state / "inputs"
+
+    @property
     def pulls(self) -> Path:
         return self.state / "pulls"
 

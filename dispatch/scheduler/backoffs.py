@@ -15,12 +15,16 @@ OUTAGE_MEMORY = 2 * MAX_START_PAUSE
 
 @dataclass(slots=True)
 class _Outage:
-    """A service that an image needs, such as its registry, is down."""
+    """A service that containers need, such as an image's registry or a bucket, is down."""
 
     canary: str  # the one container that keeps trying
     reason: str
     until: float
     waiting: dict[str, None]
+
+
+def services_of(entry: Entry) -> tuple[str, ...]:
+    return entry.container.request.image, *entry.container.services
 
 
 class Backoffs:
@@ -31,13 +35,15 @@ class Backoffs:
         self._clock = clock
         self._starts: dict[str, Backoff] = {}  # until it may be started again
         self._operations: dict[str, Backoff] = {}  # until anything may be done about it again
-        self._outages: dict[str, _Outage] = {}  # by image
+        self._outages: dict[str, _Outage] = {}  # by image, or by one of Container.services
 
     def why_not_start(self, entry: Entry) -> str:
         """Blank if it may be started."""
         uuid, now = entry.status.uuid, self._clock.now()
-        outage = self._outages.get(entry.container.request.image)
-        if outage and outage.canary != uuid:
+        outages = [*filter(None, map(self._outages.get, services_of(entry)))]
+        # Two canaries that each need the other's service must not wait for one another.
+        if outages and all(outage.canary != uuid for outage in outages):
+            outage = outages[0]
             outage.waiting[uuid] = None
             return outage.reason
         pause = self._starts.get(uuid)
@@ -51,19 +57,22 @@ class Backoffs:
         pause = self._starts.setdefault(uuid, Backoff(1, MAX_START_PAUSE))
         self._fail(uuid, pause, f"waiting to try again, since {reason}")
 
-    def service_failed(self, entry: Entry, reason: str) -> bool:
-        """The image's other containers wait, and so buy nothing. Returns whether this is news."""
-        uuid, image = entry.status.uuid, entry.container.request.image
-        is_news = image not in self._outages
-        outage = self._outages.setdefault(image, _Outage(uuid, "", 0, {}))
+    def service_failed(self, uuid: str, service: str, reason: str) -> bool:
+        """Others that need it wait, and so buy nothing. Returns whether this is news."""
+        is_news = service not in self._outages
+        outage = self._outages.setdefault(service, _Outage(uuid, "", 0, {}))
         outage.reason = f"waiting to try again, since {reason}"
         outage.until = self._clock.now() + OUTAGE_MEMORY
-        asyncio.get_running_loop().call_at(outage.until, self._expire, image, outage.until)
+        asyncio.get_running_loop().call_at(outage.until, self._expire, service, outage.until)
         self.start_failed(uuid, reason)
         return is_news
 
-    def service_works(self, image: str) -> None:
-        if outage := self._outages.pop(image, None):
+    def started(self, entry: Entry) -> None:
+        for service in services_of(entry):
+            self._service_works(service)
+
+    def _service_works(self, service: str) -> None:
+        if outage := self._outages.pop(service, None):
             for uuid in outage.waiting:
                 self._changes.add(uuid)
 
@@ -80,12 +89,12 @@ class Backoffs:
     def forget(self, uuid: str) -> None:
         self._starts.pop(uuid, None)
         self._operations.pop(uuid, None)
-        for image in [image for image, it in self._outages.items() if it.canary == uuid]:
-            self.service_works(image)
+        for service in [service for service, it in self._outages.items() if it.canary == uuid]:
+            self._service_works(service)
 
-    def _expire(self, image: str, until: float) -> None:
-        if image in self._outages and self._outages[image].until == until:
-            self.service_works(image)
+    def _expire(self, service: str, until: float) -> None:
+        if service in self._outages and self._outages[service].until == until:
+            self._service_works(service)
 
     def _fail(self, uuid: str, pause: Backoff, reason: str) -> None:
         pause.fail(self._clock.now(), reason)

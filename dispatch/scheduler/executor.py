@@ -18,7 +18,7 @@ from dispatch.pool.pool import Pool
 from dispatch.pool.stats import Durations
 from dispatch.queue.mirror import Entry
 from dispatch.scheduler.backend import Backend
-from dispatch.scheduler.backoffs import Backoffs
+from dispatch.scheduler.backoffs import Backoffs, services_of
 from dispatch.scheduler.reconcile import Action, Step
 
 log = structlog.get_logger()
@@ -116,15 +116,16 @@ class Executor:
             started = self._backend.did_start(entry, run)
             if entry and entry.status.state is State.QUEUED:
                 if ending.cause is Cause.SERVICE_UNAVAILABLE:
-                    self._wait_for_service(entry, ending.detail)
+                    service = run.process.transfer.down or entry.container.request.image
+                    self._wait_for_service(entry, service, ending.detail)
                 elif started is False:
                     self.backoffs.start_failed(run.uuid, f"it failed to start: {ending.detail}")
         self._pool.handle(run.instance, ev.Dismissed(run, started))
 
-    def _wait_for_service(self, entry: Entry, reason: str) -> None:
-        if self.backoffs.service_failed(entry, reason):
+    def _wait_for_service(self, entry: Entry, service: str, reason: str) -> None:
+        if self.backoffs.service_failed(entry.status.uuid, service, reason):
             for uuid, other in self._mirror.entries.items():
-                if other.container.request.image == entry.container.request.image:
+                if service in services_of(other):
                     self._changes.add(uuid)
 
     def _spawn(self, uuid: str, operation: Callable[[], Awaitable[None]]) -> None:

@@ -96,7 +96,10 @@ class Scheduler:
     def explain(self, uuid: str) -> str:
         """In plain words, why it waits or where it is."""
         if runs := self._pool.runs.get(uuid):
-            return f"{self.phase(uuid)} on instance {runs[-1].instance.id}"
+            transfer, where = runs[-1].process.transfer, f"on instance {runs[-1].instance.id}"
+            if transfer.step and not runs[-1].stop_reason:
+                return f"{transfer.step} {where}: {transfer.detail}".removesuffix(": ")
+            return f"{self.phase(uuid)} {where}"
         if place := self.pending.find(uuid):
             group, position = place
             wait = self.plan.waits.get(group)
@@ -131,7 +134,7 @@ class Scheduler:
                 )
             elif step.action is Action.CONFIRM and entry and step.run:
                 self._pool.handle(step.run.instance, ev.Confirmed(step.run))
-                self.executor.backoffs.service_works(entry.container.request.image)
+                self.executor.backoffs.started(entry)
             elif step.action is Action.FORGET:
                 self._mirror.forget(uuid)
             elif step.action not in (Action.NOTHING, Action.WAIT, Action.PLACE):

@@ -126,6 +126,12 @@ class ReadOnlyHost:
     async def stop(self, attempt: Attempt) -> None:
         self._would(f"stop container {attempt.uuid}")
 
+    async def send_input(self, attempt: Attempt, number: int, offset: int, piece: bytes) -> None:
+        self._would(f"send an input to container {attempt.uuid}")
+
+    async def parcel(self, attempt: Attempt, offset: int) -> bytes:
+        return await self._host.parcel(attempt, offset)
+
     async def collect(self, attempt: Attempt) -> None:
         self._would(f"delete what is kept of container {attempt.uuid}")
 

@@ -2,7 +2,7 @@
 
 import asyncio
 from bisect import bisect_left, bisect_right, insort
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
@@ -17,6 +17,7 @@ from dispatch.model.controller import (
     Receipt,
     Usage,
 )
+from dispatch.runner.wire import OUTPUT_PIECE
 
 IDENTITY = "zzzzz-gj3su-000000000000000"
 PAGE = 1000
@@ -29,6 +30,7 @@ class Record:
     job: Job
     revision: int = 0
     output: dict[int, bytes] = field(default_factory=dict)  # by attempt
+    parcels: dict[int, bytes] = field(default_factory=dict)  # its kept outputs, likewise
 
     @property
     def status(self) -> Status:
@@ -137,6 +139,18 @@ class MemoryController:
                 self.charges[progress.attempt] = progress.charge
         status = self.change(uuid, rules.report(lifecycle, progress, self._limits))
         return Receipt(status, len(outputs.get(number, b"")))
+
+    async def read_input(self, uuid: str, number: int) -> AsyncIterator[bytes]:
+        """Every input is another container's output."""
+        producer = self.records[self.records[uuid].job.inputs[number].producer]
+        parcel = producer.parcels[producer.lifecycle.lock_count]
+        for start in range(0, len(parcel), OUTPUT_PIECE):
+            yield parcel[start : start + OUTPUT_PIECE]
+
+    async def keep_outputs(self, attempt: Attempt, parcel: AsyncIterator[bytes]) -> str:
+        if attempt.number not in (kept := self.records[attempt.uuid].parcels):
+            kept[attempt.number] = b"".join([piece async for piece in parcel])
+        return ""
 
     async def record_usage(self, usage: Sequence[Usage]) -> None:
         self.usage.update((each.instance_id, each) for each in usage)

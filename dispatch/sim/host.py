@@ -47,6 +47,13 @@ class MemoryHost:
         task = self._in_session().tasks.get(attempt)
         return task.output[offset : offset + OUTPUT_CHUNK] if task else b""
 
+    async def send_input(self, attempt: Attempt, number: int, offset: int, piece: bytes) -> None:
+        self._in_session().receive(attempt, number, offset, piece)
+
+    async def parcel(self, attempt: Attempt, offset: int) -> bytes:
+        task = self._in_session().tasks.get(attempt)
+        return task.parcel[offset : offset + OUTPUT_CHUNK] if task else b""
+
     async def collect(self, attempt: Attempt) -> None:
         self._in_session().collect(attempt)
 

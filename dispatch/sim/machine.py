@@ -15,6 +15,7 @@ from dispatch.model.host import (
     Phase,
     Process,
     Report,
+    Transfer,
 )
 from dispatch.model.resources import InstanceType
 
@@ -29,6 +30,7 @@ class Program:
     ending: Ending = SUCCESS
     output: bytes = b""
     seconds_to_stop: float = 0.0
+    parcel: bytes = b""  # what it leaves for the controller to keep, if it succeeds
     seconds_to_ready: float | None = None  # until its health check passes, if it ever does
 
 
@@ -58,7 +60,18 @@ class Task:
     started_at: float | None = None
     ended_at: float | None = None
     ending: Ending | None = None
+    inputs: dict[int, bytes] = field(default_factory=dict)  # so far as they have come
+    received: set[int] = field(default_factory=set)
     health: Health = Health.STARTING
+
+    @property
+    def awaited(self) -> tuple[int, ...]:
+        count = len(self.launch.job.inputs) if self.launch.job and not self.ending else 0
+        return tuple(number for number in range(count) if number not in self.received)
+
+    @property
+    def parcel(self) -> bytes:
+        return self.program.parcel if self.ending == SUCCESS else b""
 
     @property
     def output(self) -> bytes:
@@ -101,6 +114,17 @@ class Machine:
             self.tasks[launch.attempt] = Task(launch, self.software.program(self, launch), _now())
             self._begin_tasks()
             self.announce()
+
+    def receive(self, attempt: Attempt, number: int, offset: int, piece: bytes) -> None:
+        if (task := self.tasks.get(attempt)) and number in task.awaited:
+            before = task.inputs.get(number, b"") if offset else b""
+            task.inputs[number] = (
+                before[:offset].ljust(offset) + piece + before[offset + len(piece) :]
+            )
+            if not piece:
+                task.received.add(number)
+                self._begin_tasks()
+                self.announce()
 
     def stop(self, attempt: Attempt) -> None:
         task = self.tasks.get(attempt)
@@ -172,7 +196,8 @@ class Machine:
     def _begin_tasks(self) -> None:
         if all(status.ready for status in self.daemons.values()):
             for task in [task for task in self.tasks.values() if task.phase is Phase.STARTING]:
-                self._begin(task)
+                if not task.awaited:
+                    self._begin(task)
 
     def _begin(self, task: Task) -> None:
         ending = task.program.ending
@@ -224,6 +249,7 @@ def _process(task: Task) -> Process:
         seconds=until - task.accepted_at,
         output_size=len(task.output),
         ending=task.ending,
+        transfer=Transfer(awaited=task.awaited, parcel_size=len(task.parcel)),
         health=task.health,
     )
 

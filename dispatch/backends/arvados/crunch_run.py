@@ -171,6 +171,12 @@ class CrunchRunHost:
         """crunch-run sends its logs to Keep itself."""
         return b""
 
+    async def send_input(self, attempt: Attempt, number: int, offset: int, piece: bytes) -> None:
+        raise HostRefused("crunch-run gets its inputs from Keep")
+
+    async def parcel(self, attempt: Attempt, offset: int) -> bytes:
+        raise HostRefused("crunch-run stores its outputs in Keep")
+
     async def collect(self, attempt: Attempt) -> None:
         """crunch-run keeps nothing."""
 

@@ -5,12 +5,13 @@ and the controller each ignore a message about an attempt that is over.
 """
 
 import asyncio
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from weakref import WeakKeyDictionary
 
 import structlog
 
 from dispatch.backends.native.accounts import Accounts, charge_of
+from dispatch.backends.native.carrier import keep_outputs, send_input
 from dispatch.config.settings import Settings
 from dispatch.model.clock import Clock
 from dispatch.model.container import Attempt, Cause, Ending, State, Status
@@ -35,6 +36,7 @@ class _Reported:
 
     output_size: int = 0
     ending: bool = False
+    inputs: set[int] = field(default_factory=set)  # those that its VM has been sent
 
 
 class NativeBackend(Backend):
@@ -57,8 +59,10 @@ class NativeBackend(Backend):
 
     def has_news(self, entry: Entry, run: Run) -> bool:
         has_begun = run.process.started and entry.status.state is State.LOCKED
-        has_output = run.process.output_size > self._reported.get(run, _Reported()).output_size
-        return has_begun or has_output or not run.alive
+        reported = self._reported.get(run, _Reported())
+        has_output = run.process.output_size > reported.output_size
+        awaits_input = not reported.inputs.issuperset(run.process.transfer.awaited)
+        return has_begun or has_output or awaits_input or not run.alive
 
     def has_reported(self, run: Run) -> bool:
         return self._reported.get(run, _Reported()).ending
@@ -76,6 +80,9 @@ class NativeBackend(Backend):
     async def report(self, run: Run) -> None:
         """Passes on its output, and then its ending if it has one."""
         reported = self._reported.setdefault(run, _Reported())
+        for number in set(run.process.transfer.awaited) - reported.inputs:
+            await send_input(self._controller, run, number)
+            reported.inputs.add(number)
         while True:
             process, offset = run.process, reported.output_size
             output = await _output(run, offset) if offset < process.output_size else b""
@@ -83,6 +90,8 @@ class NativeBackend(Backend):
             ending = _ending_of(run) if is_last and process.ending else None
             if ending and not output and offset < process.output_size:
                 ending = replace(ending, detail=ending.detail or OUTPUT_LOST)
+            if ending and process.transfer.parcel_size:
+                ending = await keep_outputs(self._controller, run, ending)
             # The controller ignores a report that would leave a gap, and its ending with it.
             at = offset if output else 0
             charge, digest = charge_of(run), process.image_digest

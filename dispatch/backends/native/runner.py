@@ -1,6 +1,7 @@
 """The Host whose containers and daemons are run by our own runner."""
 
 import asyncio
+import base64
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, closing
 from pathlib import Path
@@ -76,6 +77,14 @@ class RunnerHost:
 
     async def output(self, attempt: Attempt, offset: int) -> bytes:
         result = await self._ask("output", messages.name_of(attempt), offset=offset)
+        return messages.read_output(result)
+
+    async def send_input(self, attempt: Attempt, number: int, offset: int, piece: bytes) -> None:
+        data = base64.b64encode(piece).decode()
+        await self._ask("input", messages.name_of(attempt), number=number, offset=offset, data=data)
+
+    async def parcel(self, attempt: Attempt, offset: int) -> bytes:
+        result = await self._ask("parcel", messages.name_of(attempt), offset=offset)
         return messages.read_output(result)
 
     async def collect(self, attempt: Attempt) -> None:

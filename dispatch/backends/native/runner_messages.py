@@ -1,6 +1,7 @@
 """The model's records as the runner is told of them, and its reports, which are not trusted."""
 
 import base64
+import hashlib
 import math
 import re
 from collections.abc import Mapping, Sequence
@@ -12,6 +13,7 @@ from pydantic import TypeAdapter, ValidationError
 from dispatch.backends.native.runner_package import DIRECTORY
 from dispatch.config.settings import Settings
 from dispatch.model.container import MAX_EXECUTORS, Attempt, ExecutorRun, Job
+from dispatch.model.files import Input, outputs_folder
 from dispatch.model.host import (
     Daemon,
     DaemonStatus,
@@ -23,6 +25,7 @@ from dispatch.model.host import (
 )
 from dispatch.model.resources import Claim
 from dispatch.model.text import printable
+from dispatch.runner.file_names import KEPT, service_of
 from dispatch.runner.logins import registry_of
 from dispatch.runner.vm import ATTEMPT_NAME, DAEMON_NAME
 from dispatch.runner.wire import ENGINE_TIMEOUT, OUTPUT_PIECE, Json
@@ -72,10 +75,31 @@ def container_spec(launch: Launch, job: Job, settings: Settings) -> Json:
         and asdict(job.health_check) | {"workdir": job.workdir, "user": job.user},
         "secret_names": list(launch.secrets),
         "volumes": job.volumes,
+        "files": _files(job, settings) if job.inputs or job.outputs else None,
         "time_limit": job.time_limit,
         "start_timeout": settings.dispatch.start_timeout,
         "stop_timeout": stop_timeout,
     }
+
+
+def _files(job: Job, settings: Settings) -> Json:
+    storage, (uuid, number) = settings.dispatch.storage, job.attempt
+    urls = [*(it.source for it in job.inputs), *(it.url for it in job.outputs), *job.producer_urls]
+    if any(service_of(url) == KEPT for url in urls):
+        urls.append(storage)
+    return {
+        "inputs": [asdict(it) | {"key": _cache_key(job, it)} for it in job.inputs],
+        "outputs": [asdict(it) for it in job.outputs],
+        "logins": settings.buckets.logins(urls),
+        "storage_root": storage,
+        "storage": storage and f"{outputs_folder(storage, uuid)}/{number}",
+        "submission": job.submitted_at,
+    }
+
+
+def _cache_key(job: Job, given: Input) -> str:
+    identity = job.team, given.source, job.producers.get(given.producer)
+    return hashlib.sha256(ascii(identity).encode()).hexdigest()
 
 
 def daemon_spec(daemon: Daemon, settings: Settings) -> Json:
@@ -157,12 +181,13 @@ def read_report(result: object) -> Report:
 
 
 def _checked_process(process: Process) -> Process:
-    ending, name = process.ending, name_of(process.attempt)
+    ending, transfer, name = process.ending, process.transfer, name_of(process.attempt)
     if not (
         ATTEMPT_NAME.fullmatch(name)
         and (process.phase is Phase.EXITED) == (ending is not None)
         and math.isfinite(process.seconds)
         and _in_range(process.seconds, process.output_size)
+        and _in_range(transfer.parcel_size, *transfer.awaited)
         and _DIGEST.fullmatch(process.image_digest)
         and len(process.executors) <= MAX_EXECUTORS
         and all(map(_is_possible, process.executors))
@@ -172,6 +197,9 @@ def _checked_process(process: Process) -> Process:
         raise _unreadable(f"attempt {name} has impossible values")
     if process.health_detail:
         process = replace(process, health_detail=_text(process.health_detail))
+    if transfer.step:
+        words = replace(transfer, step=_text(transfer.step), detail=_text(transfer.detail))
+        process = replace(process, transfer=words)
     if ending and ending.detail:
         return replace(process, ending=replace(ending, detail=_text(ending.detail)))
     return process
