@@ -194,6 +194,31 @@ tests:
             exp_annotations:
               summary: The new version of daemon logs failed, and the old one runs.
 
+  - name: a service loses a replica for good, after a deploy that failed
+    interval: 1m
+    input_series:
+      - series: 'dispatch_service_replicas_wanted{service="web"}'
+        values: 3x30
+      - series: 'dispatch_service_replicas_ready{service="web"}'
+        values: 3x4 2x25
+      - series: 'dispatch_service_deploy_undone{service="web"}'
+        values: 0 0 1
+    alert_rule_test:
+      - {alertname: DispatchServiceDeployUndone, eval_time: 1m, exp_alerts: []}
+      - alertname: DispatchServiceDeployUndone
+        eval_time: 2m
+        exp_alerts:
+          - exp_labels: {severity: warning, service: web}
+            exp_annotations:
+              summary: The latest version of service web failed, and was undone.
+      - {alertname: DispatchServiceDegraded, eval_time: 14m, exp_alerts: []}
+      - alertname: DispatchServiceDegraded
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: {severity: warning, service: web}
+            exp_annotations:
+              summary: Service web lacks replicas, with 2 ready.
+
   - name: spending doubles after a restart
     interval: 1m
     input_series:

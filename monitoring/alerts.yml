@@ -78,6 +78,19 @@ groups:
         annotations:
           summary: The new version of daemon {{ $labels.daemon }} failed, and the old one runs.
 
+      - alert: DispatchServiceDegraded
+        expr: dispatch_service_replicas_ready < dispatch_service_replicas_wanted
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: Service {{ $labels.service }} lacks replicas, with {{ $value }} ready.
+
+      - alert: DispatchServiceDeployUndone
+        expr: dispatch_service_deploy_undone == 1
+        labels: {severity: warning}
+        annotations:
+          summary: The latest version of service {{ $labels.service }} failed, and was undone.
+
       # Set the dollars to suit your budget.
       - alert: DispatchSpendHigh
         expr: increase(dispatch_spent_dollars_total[1h]) > 100

@@ -1,7 +1,7 @@
 """The management API, the metrics and the dashboard, as routes for the service's HTTP server."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import asynccontextmanager
 
 from aiohttp import web
@@ -22,14 +22,18 @@ TEXT_FORMAT = "text/plain; version=0.0.4; charset=utf-8"
 
 @asynccontextmanager
 async def open_management(
-    dispatcher: Dispatcher, auth: Authenticator
+    dispatcher: Dispatcher, auth: Authenticator, more_metrics: Callable[[], Iterable[Family]] = list
 ) -> AsyncIterator[list[web.RouteDef]]:
     """A blank ManagementToken closes every route that has data."""
     pulse = Pulse(dispatcher)
     management, dashboard = Management(dispatcher), Dashboard(dispatcher, pulse)
 
     async def families() -> list[Family]:
-        return [*await arvados_metrics(dispatcher), *own_metrics(dispatcher, pulse.lag)]
+        return [
+            *await arvados_metrics(dispatcher),
+            *own_metrics(dispatcher, pulse.lag),
+            *more_metrics(),
+        ]
 
     async def metrics(request: web.Request) -> web.Response:
         return web.Response(body=as_text(await families()), headers={"Content-Type": TEXT_FORMAT})

@@ -12,6 +12,7 @@ from dispatch.cli.display import counted, dollars, print_json, print_table
 from dispatch.cli.options import with_settings
 from dispatch.cli.records import is_wait, scheduling, why_it_ended
 from dispatch.client import routes
+from dispatch.client.connection import Connection
 from dispatch.client.routes import FINAL, Record
 from dispatch.controller.spec import OPTIONS, RENAMED, Option
 from dispatch.model.units import format_duration, format_size
@@ -28,9 +29,12 @@ SHOWN_APART = {*RENAMED, "name", "batch", "ports", "environment", "secrets", "in
 @with_settings
 def show(settings: "Settings", uuid: str, as_json: bool) -> None:
     """Show why a container waits, where it runs or why it ended."""
-    record = routes.record(controller_client(settings), uuid)
+    client = controller_client(settings)
+    record = routes.record(client, uuid)
     if record["state"] not in FINAL:
         record |= scheduling(settings, record)
+        if record["replica"]:
+            record |= _as_replica(client, uuid)
     if as_json:
         print_json(record)
         return
@@ -41,12 +45,23 @@ def show(settings: "Settings", uuid: str, as_json: bool) -> None:
         print_table(heading, _attempt_rows(record["attempts"]))
 
 
+def _as_replica(client: Connection, uuid: str) -> Record:
+    for service in client.get("/dispatch/v1/services")["items"]:
+        for replica in service["replicas"] + service["stopping"]:
+            if replica["uuid"] == uuid:
+                return {"address": replica["address"], "ready": replica["ready"]}
+    return {}
+
+
 def _facts(record: Record) -> dict[str, object]:
     ending = record["ending"] and why_it_ended(record["ending"])
     return {
         "UUID": record["uuid"],
         "Name": record["name"],
         "Batch": record["batch"],
+        "Service": record["replica"] and "{service}, version {version}".format(**record["replica"]),
+        "Address": record.get("address"),
+        "Ready": {True: "yes", False: "no"}.get(record.get("ready", "")),
         "Index": "" if record["array_index"] is None else str(record["array_index"]),
         "State": record["state"],
         "Phase": record.get("phase"),

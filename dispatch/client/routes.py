@@ -128,6 +128,20 @@ def output(
             return
 
 
+def deploy(connection: Connection, record: bytes, restart: bool = False) -> Record:
+    return dict(
+        connection.send("POST", "/dispatch/v1/services", {"restart": restart}, record).json()
+    )
+
+
+def one_service(connection: Connection, name: str) -> Record:
+    return dict(connection.get(f"/dispatch/v1/services/{_quoted(name)}"))
+
+
+def undeploy(connection: Connection, name: str) -> Record:
+    return dict(connection.send("DELETE", f"/dispatch/v1/services/{_quoted(name)}").json())
+
+
 def _output(service: Connection, uuid: str, **params: float) -> Reply:
     return service.send("GET", f"/dispatch/v1/containers/{_quoted(uuid)}/output", params)
 

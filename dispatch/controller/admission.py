@@ -24,7 +24,7 @@ MAX_LINE = 2**20
 MAX_POSTGRES_KEY = 2000  # bytes
 
 _SPEC = TypeAdapter(with_config(ConfigDict(extra="forbid", allow_inf_nan=False))(Spec))
-_FIELDS = ["command", *(option.written for option in OPTIONS)]
+FIELDS = ["command", *(option.written for option in OPTIONS)]
 # Objects as tuples of pairs, and fractions as text: the version 1.10 must not become 1.1.
 _AS_WRITTEN = json.JSONDecoder(object_pairs_hook=tuple, parse_float=str)
 
@@ -75,11 +75,16 @@ class Submission:
             if each.upload:
                 self.uploads.setdefault(each.upload, line)
         self.count += size
-        stored = _SPEC.dump_json(spec, exclude_defaults=True).decode()
+        stored = dump_spec(spec)
         return Entry(spec.priority, spec.retries, spec.name, spec.batch, stored, size, first_index)
 
     def entries(self) -> Iterator[Entry]:
         return (entry for chunk in self.chunks for entry in from_json(chunk))
+
+
+def dump_spec(spec: Spec) -> str:
+    """For `Spec.load`."""
+    return _SPEC.dump_json(spec, exclude_defaults=True).decode()
 
 
 def parse_spec(
@@ -100,7 +105,7 @@ def parse_spec(
     try:
         spec = _SPEC.validate_python(given)
     except ValidationError as error:
-        raise BadRequest(*faults_of(error, _FIELDS)) from None
+        raise BadRequest(*faults_of(error, FIELDS)) from None
     spec.batch = spec.batch if batch is None else batch
     if producers := [it.producer for it in spec.inputs if it.producer]:
         spec.after = tuple(dict.fromkeys([*spec.after, *producers]))
@@ -168,7 +173,7 @@ async def read_submission(
             if not line.strip():
                 continue
             try:
-                spec = parse_spec(_decode(line), settings, caller, batch)
+                spec = parse_spec(decode(line), settings, caller, batch)
             except BadRequest as error:
                 faults += [f"line {number}: {fault}" for fault in error.args]
             else:
@@ -185,7 +190,7 @@ async def read_submission(
     return submission
 
 
-def _decode(line: bytes) -> object:
+def decode(line: bytes) -> object:
     try:
         from_json(line)  # unlike the standard parser, it limits depth and refuses lone surrogates
     except ValueError as error:

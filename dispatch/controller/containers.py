@@ -101,6 +101,11 @@ def load(sql: Connection, uuid: str) -> Stored:
     raise NotFound(uuid)
 
 
+def load_by_uuid(sql: Connection, uuids: Sequence[str]) -> Iterator[Stored]:
+    """Leaves out those that have been pruned."""
+    return map(_stored, _BY_UUID(sql, uuids=uuids))
+
+
 def load_by_id(sql: Connection, ids: Sequence[int]) -> Iterator[Stored]:
     """Leaves out those that have been pruned."""
     for start in range(0, len(ids), CHUNK):
@@ -124,7 +129,7 @@ def save(tx: Transaction, stored: Stored, new: Lifecycle, *, started: bool = Fal
 
 def apply_to_each(tx: Transaction, uuids: Sequence[str], rule: Rule) -> list[Change]:
     """Returns the changes, with those to dependents. A pruned container is passed over."""
-    found = map(_stored, _BY_UUID(tx.sql, uuids=uuids))
+    found = load_by_uuid(tx.sql, uuids)
     changes = [Change(it, new) for it in found if (new := rule(it.lifecycle)) != it.lifecycle]
     _write(tx, changes)
     return changes + update_dependents(tx, _effects(tx, changes))

@@ -22,7 +22,7 @@ from dispatch.controller.errors import (
     Unavailable,
     faults_of,
 )
-from dispatch.model.controller import ControllerRefused
+from dispatch.model.controller import ControllerRefused, ControllerUnavailable
 
 log = structlog.get_logger()
 
@@ -140,7 +140,7 @@ async def _with_errors_as_replies(answer: Awaitable[web.StreamResponse]) -> web.
         return _refusal(404, str(error))
     except ControllerRefused as error:
         return _refusal(422, str(error))
-    except Unavailable as error:
+    except (Unavailable, ControllerUnavailable) as error:
         return _refusal(503, str(error))
     except StorageError as error:
         log.error("the controller's database failed", error=str(error))

@@ -11,7 +11,7 @@ from sqlalchemy import Column, ForeignKey, Index, Table
 
 from dispatch.controller.sql import Int, Real, Text
 
-VERSION = 6
+VERSION = 7
 
 metadata = sa.MetaData()
 
@@ -125,6 +125,15 @@ tokens = Table(
     _required("role", Text),
     _required("created_at", Text),
     _required("created_by", Text),
+)
+
+services = Table(
+    "services",
+    metadata,
+    _key("team", Text),
+    _key("name", Text),
+    _required("revision", Int),
+    _required("document", Text),  # JSON of a model.replicas.Service
 )
 
 submissions = Table(

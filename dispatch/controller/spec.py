@@ -17,8 +17,9 @@ from datetime import datetime
 from functools import lru_cache
 from typing import Annotated, Any, Literal, NamedTuple, TypeVar, cast
 
-from dispatch.model.container import Attempt, Container, Job, kind_of
+from dispatch.model.container import Attempt, Container, HealthCheck, Job, kind_of
 from dispatch.model.files import Input, Output
+from dispatch.model.replicas import service_key
 from dispatch.model.resources import GpuRequest, Port, Request
 from dispatch.model.units import parse_duration, parse_size
 from dispatch.runner.file_names import service_of, shown
@@ -116,6 +117,10 @@ def _indexes(value: Any) -> str:
     return f"{int(match[1])}-{int(match[2])}"
 
 
+def _not_for_users(value: Any) -> Any:
+    raise ValueError("unknown field")
+
+
 def _matching(pattern: str, fault: str) -> Parsed:
     matches = re.compile(pattern, re.DOTALL).fullmatch
 
@@ -128,6 +133,7 @@ def _matching(pattern: str, fault: str) -> Parsed:
 
 
 Text = Annotated[str, Parsed(_text)]
+Words = Annotated[tuple[Text, ...], Parsed(_words)]
 Name = Annotated[str, Parsed(_name)]
 Whole = Annotated[int, Parsed(_number)]
 Real = Annotated[float, Parsed(_number)]
@@ -161,9 +167,7 @@ def option(default: T, metavar: str, help: str, **checks: Any) -> T:
 
 @dataclass(slots=True)
 class Spec:
-    command: Annotated[tuple[Text, ...], Parsed(_words)] = field(
-        default=(), metadata={"max_length": MAX_WORDS}
-    )
+    command: Words = field(default=(), metadata={"max_length": MAX_WORDS})
     image: Image = option("", "IMAGE", "Needed with docker and podman.")
     name: Name = option("", "NAME", "What to call it in tables.")
     kind: Name = option("", "NAME", "Its kind of work.  [default: its name without digits]")
@@ -218,6 +222,8 @@ class Spec:
     time_limit: Duration | None = option(None, "D", "Stop it after this long, such as 1h30m.")
     stop_timeout: Duration | None = option(None, "D", "The time between TERM and KILL.")
     avoid_stopping: bool = option(False, "", "Start beside no container that is stopping.")
+    # For a service's replica: `service`, `version`, `health` and `compact`.
+    replica: Annotated[Mapping[str, Any] | None, Parsed(_not_for_users)] = None
 
     stdin: Annotated[str, _matching(r"(upload:[0-9a-f]{64}/[^/]+)?", "expected an upload")] = ""
 
@@ -264,6 +270,8 @@ class Spec:
             ports=frozenset(Port(int(port[:-4]), cast(Any, port[-3:])) for port in self.ports),
             preemptible=self.preemptible,
             avoid_stopping=self.avoid_stopping,
+            service=service_key(team, self.replica["service"]) if self.replica else "",
+            compact=bool(self.replica and self.replica["compact"]),
         )
         batch, kind = sys.intern(self.batch), sys.intern(self._kind())
         services = tuple({sys.intern(service_of(it)): None for it in self.addresses})
@@ -287,6 +295,8 @@ class Spec:
             "time_limit": self.time_limit or None,
             "inputs": self.sources,
         }
+        if self.replica:
+            derived["health_check"] = HealthCheck(**self.replica["health"])
         if array_index is not None:
             derived["environment"] = {**self.environment, "DISPATCH_ARRAY_INDEX": str(array_index)}
             derived["inputs"] = tuple(it.of_member(array_index) for it in self.sources)
@@ -319,6 +329,7 @@ class Spec:
             "host_mounts": self._mounts(read_only=False),
             "read_only_mounts": self._mounts(read_only=True),
             "submitted_priority": self.priority,
+            "replica": self.replica and {it: self.replica[it] for it in ("service", "version")},
             "time_limit": self.time_limit or None,
         }
 

@@ -125,7 +125,7 @@ class Store:
     async def waiting(self, after: Status | None) -> Sequence[Status]:
         if after is None:
             # A queue whose changes cannot be stored is not to be trusted, and health must say so.
-            await _answer(self.database.check_health())
+            await answer(self.database.check_health())
             return await self._statuses(_FIRST_WAITING)
         same = await self._statuses(_SAME_PRIORITY, priority=after.priority, after=after.uuid)
         return same or await self._statuses(_LOWER_PRIORITY, priority=after.priority)
@@ -200,7 +200,7 @@ class Store:
             detail = ending.detail.encode(errors="replace").decode()
             progress = replace(progress, ending=replace(ending, detail=detail))
         change = partial(attempts.report, progress=progress, limits=self.limits)
-        stored, output_size = await _answer(self.database.write(change))
+        stored, output_size = await answer(self.database.write(change))
         return Receipt(stored.status(self.lock_holder), output_size)
 
     async def record_usage(self, usage: Sequence[Usage]) -> None:
@@ -210,18 +210,18 @@ class Store:
             for charge in each.charges:
                 _check_charge(charge)
         charges = [charge for each in usage for charge in each.charges]
-        await _answer(self.database.write(partial(costs.record, charges=charges, usages=usage)))
+        await answer(self.database.write(partial(costs.record, charges=charges, usages=usage)))
 
     def _change(self, row: records.Row) -> tuple[Status, Container]:
         status = row.status(self.lock_holder)
         return status, Container(row.uuid) if status.state.final else row.container()
 
     async def _apply(self, uuid: str, rule: containers.Rule) -> Status:
-        stored = await _answer(self.database.write(partial(containers.apply, uuid=uuid, rule=rule)))
+        stored = await answer(self.database.write(partial(containers.apply, uuid=uuid, rule=rule)))
         return stored.status(self.lock_holder)
 
     async def _read(self, query: Callable[[Connection], T]) -> T:
-        return await _answer(self.database.read(query))
+        return await answer(self.database.read(query))
 
     async def _statuses(self, query: Query, **parameters: Any) -> list[Status]:
         rows = await self._read(partial(query, **parameters))
@@ -272,7 +272,7 @@ def _share_credentials(tx: Transaction, settings: Settings) -> None:
         )
 
 
-async def _answer(call: Awaitable[T]) -> T:
+async def answer(call: Awaitable[T]) -> T:
     """Keeps to the Controller interface: it ends in bounded time, and raises only its errors."""
     with _as_controller_errors():
         async with asyncio.timeout(TIMEOUT):

@@ -26,13 +26,16 @@ from dispatch.controller.filters import FAILED, NOT_FINAL
 from dispatch.controller.http import Call, Route, reply
 from dispatch.controller.notifier import ChangeNotifier
 from dispatch.controller.spec import MAX_NAME, Name
-from dispatch.controller.sql import Condition, Query
+from dispatch.controller.sql import Condition, Query, among
 
 BASE = "/dispatch/v1"
 CHUNK = 2**14  # bytes of a submission that are checked before other tasks get a turn
 STEP = 500  # containers in one transaction, so that other writes get their turn
 MAX_KEY = 200
 MAX_LOGGED = 100  # UUIDs in one line of the audit log
+
+_c = schema.containers.c
+_REPLICAS = Query(select(_c.uuid).where(among(_c.uuid, "uuids"), _c.spec.contains('"replica":{')))
 
 
 class Selection(BaseModel):
@@ -62,6 +65,9 @@ class Action:
 
     def apply(self, tx: Transaction, uuids: Sequence[str]) -> int:
         """Returns how many it cancelled or queued, with their dependents."""
+        if not self._ends:  # a replica is replaced by its service, which would not know of this one
+            replicas = {uuid for (uuid,) in _REPLICAS(tx.sql, uuids=uuids)}
+            uuids = [uuid for uuid in uuids if uuid not in replicas]
         changes = containers.apply_to_each(tx, uuids, self._rule)
         return len(changes) if self._ends else sum(not it.after.state.final for it in changes)
 

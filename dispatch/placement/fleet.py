@@ -47,6 +47,10 @@ class InstanceView(NamedTuple):
     idle_since: float | None = None  # None unless the planner may retire it
     kept_until: float = -inf  # it is not retired for being idle before this
 
+    @property
+    def services(self) -> set[str]:
+        return {tenant.shape.service for tenant in self.tenants if tenant.lasts}
+
     def could_hold(self, shape: Shape) -> bool:
         """Whether the shape would fit once all that can be waited for had ended."""
         capacity = self.empty
@@ -105,7 +109,7 @@ class Fleet:
             buckets = self._buckets[view.availability]
             if not buckets[_bucket_key(view)].views:
                 del buckets[_bucket_key(view)]
-            for service in _services_on(view):
+            for service in view.services:
                 if not self.hosts[service]:
                     del self.hosts[service]
 
@@ -158,13 +162,9 @@ class Fleet:
             yield self.leaving
         if any(tenant.shape.supervisor for tenant in view.tenants):
             yield self.supervising
-        if services := _services_on(view):
+        if services := view.services:
             yield self.pinned
             yield from (self.hosts.setdefault(service, {}) for service in services)
-
-
-def _services_on(view: InstanceView) -> set[str]:
-    return {tenant.shape.service for tenant in view.tenants if tenant.lasts}
 
 
 def _bucket_key(view: InstanceView) -> tuple[str, int]:

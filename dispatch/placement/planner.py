@@ -135,7 +135,11 @@ class _Cycle:
         nodes += (node for node in self._planned if node.view.type.name in names)
         hosts = self._fleet.hosts.get(shape.service, {}).values()
         places = spread(
-            shape, hosts, nodes, lambda: next(map(policy.new_node, policy.offers(group)), None)
+            shape,
+            hosts,
+            nodes,
+            lambda: next(map(policy.new_node, policy.offers(group)), None),
+            compact=shape.compact,
         )
         replicas = group.members[cursor.position :][: self._admitted]
         for served, replica in enumerate(replicas):

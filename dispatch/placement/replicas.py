@@ -22,6 +22,8 @@ def spread(
     hosts: Iterable[InstanceView],
     nodes: Iterable[Node],
     new_node: Callable[[], Node | None],
+    *,
+    compact: bool,
 ) -> Iterator[tuple[Node, bool]]:
     """Takes room for one replica after another. Yields where, and whether that must be bought.
 
@@ -41,7 +43,7 @@ def spread(
     def ranked(node: Node) -> tuple[Any, ...]:
         view = node.view
         is_the_only_host = len(counts) == 1 and id(view) in counts
-        is_too_large = is_clearly_less(price, view.type.price) and not _is_needed(view, shape)
+        is_too_large = is_clearly_less(price, view.type.price) and not _is_needed(view, compact)
         is_late = view.availability is not Availability.READY
         order = counts[id(view)], -len(view.tenants), view.unsent, view.type.price, view.key
         return is_the_only_host, is_too_large, is_late, order, serials[node], node
@@ -64,9 +66,9 @@ def spread(
         yield node, bool(bought)
 
 
-def _is_needed(view: InstanceView, shape: Shape) -> bool:
+def _is_needed(view: InstanceView, compact: bool) -> bool:
     """Whether batch work pays for the instance now, or a replica there needs one of its price."""
-    if not shape.compact and any(not it.shape.service for it in view.tenants):
+    if not compact and any(not it.shape.service for it in view.tenants):
         return True
     types = (it.shape.types.fitting for it in view.tenants if it.lasts)
     return any(not is_clearly_less(each[0].price, view.type.price) for each in types if each)

@@ -159,6 +159,7 @@ class Instance:
     drain_reason: str = ""
     vacating: bool = False  # its replicas are moving to cheaper room. A restart forgets this
     resumed_at: float = -inf
+    replica_exited_at: float = -inf  # by itself, so that its successor will soon want the room
     shutdown: Shutdown | None = None
 
     # Probes
@@ -305,7 +306,7 @@ class Instance:
             ordered_at=self.since if self.order and not unsent else None,
             unsent=unsent,
             idle_since=self.last_busy if idle or unsent else None,
-            kept_until=self.resumed_at + settings.timeout_idle,
+            kept_until=max(self.resumed_at, self.replica_exited_at) + settings.timeout_idle,
         )
 
     def _availability(

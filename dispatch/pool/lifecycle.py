@@ -545,6 +545,8 @@ class _Step:
         run.process = process if process.claim else replace(process, claim=before.claim)
         if process.phase is Phase.EXITED:
             run.exited_at = self.instance.last_busy = self.now
+            if run.tenant and run.tenant.shape.service and not run.stop_reason:
+                self.instance.replica_exited_at = self.now
             self._log_claim("released", run.process.claim, ContainerUUID=run.uuid)
         if _progress(process) != _progress(before):
             self.commands.append(ev.Announce(run))

@@ -115,6 +115,11 @@ class Pool:
         self._index()
         return self._fleet
 
+    @property
+    def network_suspect(self) -> bool:
+        most_are_silent = len(self._silent) > max(1, len(self._expected_to_answer) / 2)
+        return most_are_silent or bool(self.sync.error)
+
     def find(self, instance_id: str) -> Instance | None:
         return next((it for it in self.instances.values() if it.vm and it.id == instance_id), None)
 
@@ -179,11 +184,10 @@ class Pool:
             self.handle(instance, ev.Tick())
 
     def _conditions(self) -> Conditions:
-        most_are_silent = len(self._silent) > max(1, len(self._expected_to_answer) / 2)
         return Conditions(
             self._clock.now(),
             work_unaccounted_for=self._work_unaccounted_for,
-            network_suspect=most_are_silent or bool(self.sync.error),
+            network_suspect=self.network_suspect,
             min_probe_interval=len(self.instances)
             / self._environment.settings.max_probes_per_second,
             listing_lag=self._services.cloud.listing_lag,

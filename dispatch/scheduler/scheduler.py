@@ -184,6 +184,10 @@ class Scheduler:
     # Planning
 
     def _make_plan(self) -> Plan:
+        self.plan = plan(self._backend.settings, self.snapshot(), self._history)
+        return self.plan
+
+    def snapshot(self) -> Snapshot:
         now, pool, fleet = self._clock.now(), self._pool, self._pool.fleet
         settings, locks = self._backend.settings, self.executor.locks
         allowances = list(pool.offerings.allowances(now, pool.untried))
@@ -197,7 +201,7 @@ class Scheduler:
         allowances.append(
             Allowance(settings.instance_types, MAX_UNSENT_ORDERS - len(fleet.unsent), backlog)
         )
-        snapshot = Snapshot(
+        return Snapshot(
             now,
             self.pending,
             fleet,
@@ -213,8 +217,6 @@ class Scheduler:
             team_loads=self.team_loads.at(now),
             over_budget=self.budgets.spent(),
         )
-        self.plan = plan(settings, snapshot, self._history)
-        return self.plan
 
     def _why_not_buy(self, now: float) -> str:
         sync = self._pool.sync

@@ -3,7 +3,7 @@
 import asyncio
 import resource
 import signal
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, suppress
 from random import SystemRandom
 from typing import NamedTuple
@@ -12,9 +12,12 @@ import structlog
 from aiohttp import web
 
 from dispatch.api.app import open_management
+from dispatch.api.exposition import Family
+from dispatch.api.services import ServicesApi
 from dispatch.api.terminals import terminal_routes
 from dispatch.backends.arvados.client import ArvadosClient
 from dispatch.backends.connect import connector, make_backend, public_key
+from dispatch.backends.native.services import ServiceController
 from dispatch.cloud.drivers import make_cloud
 from dispatch.config.credentials import FILE_NAME, Credentials, ensure_credentials, read_root_token
 from dispatch.config.errors import ConfigError
@@ -24,6 +27,7 @@ from dispatch.config.settings import Settings
 from dispatch.controller.app import MAX_BODY, controller_routes, make_guard
 from dispatch.controller.auth import Authenticator
 from dispatch.controller.errors import Disconnected, InUse, Unavailable
+from dispatch.controller.services.store import StoredServices
 from dispatch.controller.store import Store, open_store
 from dispatch.model.clock import Clock
 from dispatch.scheduler.dispatcher import Dispatcher
@@ -44,6 +48,7 @@ class Service(NamedTuple):
     controller: Store | ArvadosClient
     credentials: Credentials
     url: str
+    services: ServiceController | None
 
 
 async def serve(settings: Settings) -> None:
@@ -97,6 +102,8 @@ async def _run(service: Service, sighup: asyncio.Event) -> None:
                 tasks.create_task(
                     follow_spending(service.controller, service.dispatcher), name="budgets"
                 )
+            if service.services:
+                tasks.create_task(service.services.run(), name="services")
             if isinstance(service.controller, Store) and settings.database_url:
                 tasks.create_task(service.controller.database.keep_alive(), name="database lock")
             log.info("dashboard", URL=f"{service.url}/", Hint=_how_to_sign_in(settings))
@@ -131,16 +138,23 @@ async def open_service(settings: Settings) -> AsyncIterator[Service]:
             rng=SystemRandom(),
         )
         auth = Authenticator(credentials.management_token)
+        services = None
+        more_metrics: Callable[[], list[Family]] = list
         if isinstance(controller, Store):
             await load_spending(controller, dispatcher)
             guard = make_guard(controller, credentials, lambda: dispatcher.settings)
             auth = guard.auth
             app.add_routes(controller_routes(controller, guard))
             app.add_routes(terminal_routes(dispatcher.pool, guard))
-        management = open_management(dispatcher, auth)
+            services = ServiceController(dispatcher, StoredServices(controller.database))
+            await services.load()  # before listening, or discovery would begin with an empty list
+            api = ServicesApi(services, controller.database, clock)
+            app.add_routes(guard.definitions(api.routes()))
+            more_metrics = api.metrics
+        management = open_management(dispatcher, auth, more_metrics)
         app.add_routes(await stack.enter_async_context(management))
         await runner.setup()
-        yield Service(dispatcher, controller, credentials, await listen(runner, settings))
+        yield Service(dispatcher, controller, credentials, await listen(runner, settings), services)
 
 
 def _open_controller(

@@ -70,6 +70,7 @@ def test_prometheus_scrapes_the_service_and_has_data_for_every_panel_and_rule(se
         },
     )
     query = prometheus(service)
+    service.command("deploy", "-", input="{name: web, command: [sleep, 600], replicas: 0}")
     service.submit(*[{"command": ["sleep", "600"], "vcpus": 2}] * 3)
 
     def queue():

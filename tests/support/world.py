@@ -93,7 +93,10 @@ class World:
             rng=self.rng,
         )
         self.pool = self.dispatcher.pool
-        self.task = asyncio.create_task(self.dispatcher.run(), name="dispatcher")
+        self.task = asyncio.create_task(self.run(), name="dispatcher")
+
+    def run(self):
+        return self.dispatcher.run()
 
     async def kill(self):
         self.task.cancel()

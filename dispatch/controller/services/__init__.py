@@ -1,0 +1,1 @@
+"""Services: their files, their rules, and their place in the database."""
