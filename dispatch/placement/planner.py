@@ -143,6 +143,8 @@ class _Cycle:
         )
         replicas = group.members[cursor.position :][: self._admitted]
         for served, replica in enumerate(replicas):
+            if len(self._plan.actions) >= self._snapshot.max_starts:
+                raise _EnoughStarts
             if not (place := next(places, None)):
                 self._refuse(Demand(cursor, replica, len(replicas) - served))
                 return served

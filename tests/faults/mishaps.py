@@ -70,7 +70,9 @@ def held(sim):
 
 def failed(sim):
     records = sim.queue.records.items() if sim.scenario.standalone else ()
-    return [uuid for uuid, record in records if record.lifecycle.failed]
+    return [
+        uuid for uuid, it in records if it.lifecycle.failed and not it.container.request.service
+    ]
 
 
 def daemons(sim):

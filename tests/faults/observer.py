@@ -18,6 +18,7 @@ class Observer:
     def __init__(self, simulation):
         self.withdrawn = set()  # containers that a user or an operator has asked to stop
         self.killed = set()  # and VMs
+        self.replaced = set()  # replicas that their service has asked to stop
         self.drained = set()
         self._sim = simulation
         self._check = simulation.diary.check
@@ -25,7 +26,7 @@ class Observer:
         self._forgiven = set()  # tasks that a user's retry has superseded
         self._lock_of = {}
         self._signalled_at = {}
-        self._reports = {}  # by VM: the latest that reached a dispatcher, and when
+        self.reports = {}  # by VM: the latest that reached a dispatcher, and when
         self._judged = set()  # VMs whose destroy has been sent since then
         self._starts_sent = set()
 
@@ -52,7 +53,7 @@ class Observer:
             self._check_release(uuid, before, after)
 
     def probe_answered(self, machine, report):
-        self._reports[machine.vm.id] = report, now()
+        self.reports[machine.vm.id] = report, now()
         self._judged.discard(machine.vm.id)
 
     def start_sent(self, machine, launch):
@@ -62,7 +63,7 @@ class Observer:
         lock = uuid, self._sim.locks[uuid], name
         if lock not in self._starts_sent:  # else it is the same start, sent again
             self._starts_sent.add(lock)
-            report, _ = self._reports.get(name, (None, 0))
+            report, _ = self.reports.get(name, (None, 0))
             ready = {status.name for status in report.daemons if status.ready} if report else ()
             for daemon in self._daemons_of(machine):
                 self._check(daemon in ready, 5, f"{uuid} was sent to {name} without {daemon}")
@@ -82,7 +83,7 @@ class Observer:
         self._check(self._is_silent(name), 4, what)
         others = [it for it in self._sim.cloud.machines.values() if it is not machine]
         another = any(self._at_stake(it) and not self._is_lost(it) for it in others)
-        all_silent = all(map(self._is_silent, self._reports))
+        all_silent = all(map(self._is_silent, self.reports))
         self._check(not (another and all_silent), 4, f"{what}, when no VM at all could be reached")
 
     def _check_alone(self, machine, task):
@@ -111,7 +112,7 @@ class Observer:
             self._check(is_harmless, 1, f"{uuid} became {after} while it ran on {machine.vm.id}")
             if standalone and task.launch.attempt.number == record.lifecycle.lock_count:
                 self._check_result(machine, task, record)
-        if after is State.CANCELLED and uuid not in self.withdrawn:
+        if after is State.CANCELLED and uuid not in self.withdrawn | self.replaced:
             if standalone:
                 has_cause = record.lifecycle.ending.cause in (Cause.VM_LOST, Cause.START_FAILED)
             else:
@@ -153,7 +154,7 @@ class Observer:
 
     def _at_stake(self, machine):
         """Its processes that may yet end, and its results that the controller awaits."""
-        report, _ = self._reports.get(machine.vm.id, (None, 0))
+        report, _ = self.reports.get(machine.vm.id, (None, 0))
         # One that was last seen outliving KILL may have been ended since, by a reboot.
         stuck = {it.attempt for it in report.processes if it.stuck} if report else ()
         return [
@@ -174,7 +175,7 @@ class Observer:
         return now() - self._signalled_at.get(task, inf) >= TIMEOUT_TERM
 
     def _is_silent(self, name):
-        _, answered_at = self._reports.get(name, (None, -inf))
+        _, answered_at = self.reports.get(name, (None, -inf))
         return now() - answered_at >= self._sim.settings.containers.cloud_vms.timeout_probe
 
     def _is_lost(self, machine):
@@ -183,7 +184,7 @@ class Observer:
         return is_going or machine.vm.power is not Power.ON
 
     def _may_stop(self, uuid):
-        return uuid in self.withdrawn or self._fits_nothing(uuid)
+        return uuid in self.withdrawn or uuid in self.replaced or self._fits_nothing(uuid)
 
     def _lost_its_lock(self, task):
         """crunch-run may be unlocked before it has begun."""

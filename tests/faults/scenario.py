@@ -35,10 +35,10 @@ class Work(NamedTuple):
 
 
 class Scenario:
-    def __init__(self, seed):
+    def __init__(self, seed, standalone=False):
         self._rng = rng = Random(f"scenario {seed}")
         self._numbers = count(1)
-        self.standalone = rng.random() < 0.5
+        self.standalone = rng.random() < 0.5 or standalone
         self.storm_seconds = rng.choice([100, 200, 300])
         self.containers = rng.randint(4, 12)
         self.warms_up = rng.random() < 0.6

@@ -30,12 +30,12 @@ class Outcome(NamedTuple):
     diary: Diary | None
 
 
-def run_seed(seed, course=None):
+def run_seed(seed, course=None, simulation=Simulation):
     diary, fired = Diary(), Counter()
 
     async def main():
         asyncio.current_task().set_name("world")
-        sim = Simulation(seed, diary)
+        sim = simulation(seed, diary)
         sim.dice.fired = fired
         running = asyncio.create_task((course or storm_and_calm)(sim), name="world")
         running.add_done_callback(lambda _: diary.alarm.set())

@@ -26,9 +26,11 @@ from tests.faults.wire import CloudWire, ControllerWire, HostWire
 
 
 class Simulation:
+    make_scenario = Scenario
+
     def __init__(self, seed, diary):
         self.diary = diary
-        self.scenario = scenario = Scenario(seed)
+        self.scenario = scenario = self.make_scenario(seed)
         self.dice = Dice(seed, diary)
         self.clock = VirtualClock()
         self.settings = scenario.settings()
@@ -114,8 +116,11 @@ class Simulation:
             public_key="",
             rng=Random(self.dice.random()),
         )
-        self._running = asyncio.create_task(self.dispatcher.run(), name="dispatcher")
+        self._running = asyncio.create_task(self._run(), name="dispatcher")
         self._running.add_done_callback(self._must_not_fail)
+
+    def _run(self):
+        return self.dispatcher.run()
 
     def _connect(self, vm, instance_type, secret):
         observer, auditor = self.observer, self._auditor

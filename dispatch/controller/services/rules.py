@@ -148,6 +148,7 @@ class _Step:
     def retire(self) -> None:
         version = self._version
         self._relist(version.minimum - len(self._available()))
+        leaving = self._in(Stage.LEAVING)  # only these are out of the list already
         keepers = self._first_to_go(filter(self._is_keeper, self._replicas.values()))
         excess = keepers[: max(len(keepers) - version.replicas, 0)]
         others = (it for it in self._replicas.values() if it.is_active and not self._is_keeper(it))
@@ -158,7 +159,7 @@ class _Step:
             ):
                 available.discard(replica.uuid)
                 self._retire(replica)
-        for replica in self._in(Stage.LEAVING):
+        for replica in leaving:
             may_be_needed = len(available) < version.minimum and not self._is_useless(replica)
             if self._now - replica.since >= version.deregistration_delay and not may_be_needed:
                 self._move(replica, Stage.STOPPING)
