@@ -30,7 +30,7 @@ tests:
         exp_alerts:
           - exp_labels: {severity: critical, source: queue}
             exp_annotations:
-              summary: The queue cannot be read, so no VM is bought. See /_health/ping.
+              summary: What the service knows of the queue cannot be trusted. See /_health/ping.
 
   - name: nothing runs or starts, for want of quota
     interval: 1m

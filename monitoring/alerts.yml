@@ -14,7 +14,7 @@ groups:
         for: 5m
         labels: {severity: critical}
         annotations:
-          summary: The {{ $labels.source }} cannot be read, so no VM is bought. See /_health/ping.
+          summary: What the service knows of the {{ $labels.source }} cannot be trusted. See /_health/ping.
 
       # A full pool of long containers is not stuck: DispatchAtQuota covers that.
       - alert: DispatchQueueStuck

@@ -70,12 +70,13 @@ class Management:
 
 
 def read_errors(dispatcher: Dispatcher) -> dict[str, str]:
-    """Why the queue and the cloud cannot be read; blank for one that can."""
+    """Why our view of the queue, the cloud or the pool is not to be trusted; blank if it is."""
     sync, queue = dispatcher.pool.sync, dispatcher.poller.staleness
     cloud = sync.error or ("no answer yet" if sync.listed_at == -inf else "")
     return {
         "queue": queue and f"the queue cannot be read: {queue}",
         "cloud": cloud and f"the cloud cannot list instances: {cloud}",
+        "pool": dispatcher.pool.rival.describe(dispatcher.clock.now()),
     }
 
 

@@ -50,8 +50,8 @@ def restore(settings: "Settings", file: Path) -> None:
     if replaced:
         note(f"what was there before is now in {replaced}")
     note(
-        "restored. When the service starts, it stops any container that was submitted since the "
-        "backup, and runs again any that has ended since"
+        "restored. When the service starts, it warns of any container that was submitted since "
+        "the backup and then stops it, and runs again any that has ended since"
     )
 
 

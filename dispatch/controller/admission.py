@@ -134,18 +134,23 @@ def _not_granted(spec: Spec, team: str, grants: Team, settings: Settings) -> Ite
         yield f"{field_name}: {section}.Buckets does not allow {url[:200]!r}"
 
 
+def engine_fault(spec: Spec, engine: str) -> str:
+    if engine != "process":
+        return "" if spec.image else f"image: needed, since RuntimeEngine is {engine}"
+    if spec.use_entrypoint:
+        return "use_entrypoint: RuntimeEngine is process, which runs no image"
+    return ""
+
+
 def _conflicts(spec: Spec, settings: Settings) -> Iterator[str]:
     """Faults that show only beside another field, or beside the configuration."""
-    engine = settings.containers.runtime_engine
-    if not spec.image and engine != "process":
-        yield f"image: needed, since RuntimeEngine is {engine}"
+    if fault := engine_fault(spec, settings.containers.runtime_engine):
+        yield fault
     if not spec.use_entrypoint:
         if not spec.command:
             yield "command: is required"
         elif not spec.command[0]:
             yield "command: the program's name is empty"
-    elif engine == "process":
-        yield "use_entrypoint: RuntimeEngine is process, which runs no image"
     for name in ("vram", "gpu_stack"):
         if getattr(spec, name) and not spec.gpus:
             yield f"{name}: needs gpus of 1 or more"

@@ -97,7 +97,7 @@ class _Index:
         self._by_uuid = {uuid: Target(key) for uuid, key in found}
         self._in_file: defaultdict[str, list[Target]] = defaultdict(list)
         self._in_batch: defaultdict[tuple[str, str], list[Target]] = defaultdict(list)
-        for _, name, target in _named(sql, names, table.c.id >= ids.start):
+        for _, name, target in _named(sql, names, table.c.id.between(ids.start, ids[-1])):
             self._in_file[name].append(target)
         batches = {it.batch for it in dependents} - {""}
         if batches and (others := names - self._in_file.keys() - self._by_uuid.keys()):

@@ -12,6 +12,7 @@ from sqlalchemy import Connection, bindparam, select
 from dispatch.config import credentials
 from dispatch.config.settings import Settings
 from dispatch.controller import attempts, backup, containers, costs, records, rules, schema
+from dispatch.controller.admission import engine_fault
 from dispatch.controller.database import Database, Transaction, open_database
 from dispatch.controller.engines import engine_of
 from dispatch.controller.errors import NotFound, StorageError
@@ -114,6 +115,7 @@ class Store:
         self.tokens = Tokens(database)
         self.lock_holder = f"{database.cluster_id}-gj3su-{0:015}"
         self.limits = rules.Limits(section.max_dispatch_attempts, section.max_retry_attempts)
+        self._engine = section.runtime_engine
         self._poll_seconds = min(section.cloud_vms.poll_interval, MAX_POLL)
 
     async def identity(self) -> str:
@@ -135,7 +137,7 @@ class Store:
 
     async def describe(self, uuids: Sequence[str]) -> Sequence[Container]:
         rows = await self._read(lambda sql: records.page(sql, _DESCRIBED(sql, uuids=uuids[:PAGE])))
-        return [row.container() for row in rows]
+        return [self._container(row) for row in rows]
 
     async def changes(self, cursor: str) -> Changes:
         start = Cursor.parse(cursor, self.database.revision)
@@ -214,7 +216,12 @@ class Store:
 
     def _change(self, row: records.Row) -> tuple[Status, Container]:
         status = row.status(self.lock_holder)
-        return status, Container(row.uuid) if status.state.final else row.container()
+        return status, Container(row.uuid) if status.state.final else self._container(row)
+
+    def _container(self, row: records.Row) -> Container:
+        """RuntimeEngine may have changed since it was submitted."""
+        container, fault = row.container(), engine_fault(records.load_spec(row.spec), self._engine)
+        return replace(container, fault=fault) if fault else container
 
     async def _apply(self, uuid: str, rule: containers.Rule) -> Status:
         stored = await answer(self.database.write(partial(containers.apply, uuid=uuid, rule=rule)))

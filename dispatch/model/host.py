@@ -120,6 +120,7 @@ class Report:
     daemons: Sequence[DaemonStatus] = ()
     broken: str = ""  # why the VM should take no more work: a full disk, missing GPUs
     boot_id: str = ""  # changes when the VM reboots; blank if the host cannot tell
+    rival: str = ""  # another dispatcher, which keeps taking the VM from us
 
 
 class Host(Protocol):

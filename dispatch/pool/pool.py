@@ -12,7 +12,7 @@ from dispatch.cloud.orders import Tagging, describe
 from dispatch.config.settings import Settings
 from dispatch.model.clock import Clock
 from dispatch.model.cloud import Cloud, CloudError, Power, Tag, Vm
-from dispatch.model.host import Connect, Daemon, Launch
+from dispatch.model.host import Connect, Daemon, Launch, Report
 from dispatch.model.inbox import Inbox
 from dispatch.model.resources import InstanceType
 from dispatch.model.turns import in_turns
@@ -23,6 +23,7 @@ from dispatch.pool import lifecycle
 from dispatch.pool.due import Environment
 from dispatch.pool.instance import Conditions, IdleBehavior, Instance, Run, State
 from dispatch.pool.offerings import Offerings
+from dispatch.pool.rival import Rival
 from dispatch.pool.rollout import Rollout
 from dispatch.pool.shell import Services, Shell
 from dispatch.pool.stats import Stats
@@ -49,6 +50,7 @@ class Pool:
         self.runs: dict[str, list[Run]] = {}  # by UUID; more than one only after a fault
         self.surveyed_at: float | None = None  # since when we know every process on every VM
         self.stats = Stats()
+        self.rival = Rival()
         self.offerings = Offerings(settings.instance_types, cloud.quota_group)
         self.rollout = Rollout(settings.daemons)
         self.capacities = new_capacities(settings, settings.daemons)  # of new instances, by type
@@ -144,6 +146,9 @@ class Pool:
     # Events
 
     def handle(self, instance: Instance, event: ev.Event) -> None:
+        match event:
+            case ev.Done(result=Report(rival=rival)) if rival:
+                self.rival.seen(rival, self._clock.now())
         commands = lifecycle.handle(instance, event, self._conditions(), self._environment)
         for command in commands:
             if isinstance(command, ev.Announce):

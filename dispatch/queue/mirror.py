@@ -15,6 +15,7 @@ from dispatch.model.clock import Clock
 from dispatch.model.container import Container, State, Status
 from dispatch.model.controller import Controller, ControllerError, ControllerRefused
 from dispatch.model.inbox import Inbox
+from dispatch.model.units import format_duration
 from dispatch.placement.capacity import Shape
 from dispatch.placement.chooser import Chooser
 from dispatch.queue.refusals import Refusals
@@ -39,6 +40,11 @@ class Entry:
         return self.container.created_at or self.first_seen_at
 
     @property
+    def fault(self) -> str:
+        """Why it cannot run here; blank if it can."""
+        return self.container.fault or self.shape.error
+
+    @property
     def type_name(self) -> str:
         return self.shape.types.fitting[0].name if self.shape.types.fitting else ""
 
@@ -56,7 +62,10 @@ class Reading:
 
 
 class Mirror:
-    def __init__(self, controller: Controller, chooser: Chooser, clock: Clock) -> None:
+    def __init__(
+        self, controller: Controller, chooser: Chooser, clock: Clock, grace: float = 0
+    ) -> None:
+        """For `grace` seconds, a new configuration cancels nothing that was queued before it."""
         self.controller = controller
         self.entries: dict[str, Entry] = {}
         self.taken: dict[str, Entry] = {}  # those of the entries that are no longer Queued
@@ -66,6 +75,10 @@ class Mirror:
         self.refusals = Refusals(controller)
         self._chooser = chooser
         self._clock = clock
+        self._grace = grace
+        self._configured_at = clock.wall()
+        self._grace_ends = clock.now() + grace if grace else -inf
+        self._spared: dict[str, None] = {}
         self._serials = count()
         self._readings: dict[str | None, list[Reading]] = {}  # by the one UUID that they are about
         self._subscribers: list[Inbox] = []
@@ -147,7 +160,8 @@ class Mirror:
 
     async def choose_again(self, chooser: Chooser) -> None:
         """For when the daemons have changed, and with them the room on each type."""
-        self._chooser = chooser
+        self._chooser, self._spared = chooser, {}
+        self._configured_at, self._grace_ends = self._clock.wall(), self._clock.now() + self._grace
         for number, entry in enumerate(list(self.entries.values())):
             if entry.status.uuid in self.entries:
                 self.counts[entry.status.state, entry.type_name] -= 1
@@ -156,6 +170,12 @@ class Mirror:
                 self._refuse_if_unfit(entry)
             if number % 1000 == 0:
                 await asyncio.sleep(0)
+
+    def end_grace_if_due(self) -> None:
+        if self._spared and self._clock.now() >= self._grace_ends:
+            spared, self._spared = self._spared, {}
+            for entry in filter(None, map(self.entries.get, spared)):
+                self._refuse_if_unfit(entry)
 
     async def _write(self, uuid: str, request: Awaitable[Status]) -> None:
         try:
@@ -178,7 +198,8 @@ class Mirror:
 
     def _add(self, status: Status, container: Container, as_of: float) -> None:
         shape = self._chooser.choose(container.request)
-        if (fault := container.fault or shape.error) and status.state is not State.RUNNING:
+        fault = container.fault or shape.error
+        if fault and status.state is not State.RUNNING and not self._spare(container, fault):
             self.refusals.add(status, fault)
             return
         now, date = self._clock.now(), self._clock.wall()
@@ -213,10 +234,25 @@ class Mirror:
 
     def _refuse_if_unfit(self, entry: Entry) -> None:
         """A container that was mirrored while it ran, or under other daemons, may fit no type."""
-        fault = entry.container.fault or entry.shape.error
-        if fault and entry.status.state is State.QUEUED and entry.status.priority:
+        waits = entry.status.state is State.QUEUED and entry.status.priority
+        if entry.fault and waits and not self._spare(entry.container, entry.fault):
             self.drop(entry.status.uuid)
-            self.refusals.add(entry.status, fault)
+            self.refusals.add(entry.status, entry.fault)
+
+    def _spare(self, container: Container, fault: str) -> bool:
+        """The fault may be a slip in the configuration, which the operator can still undo."""
+        is_older = container.created_at and container.created_at < self._configured_at
+        if not is_older or self._clock.now() >= self._grace_ends:
+            return False
+        if not self._spared:
+            log.error(
+                "queued containers cannot run under this configuration, and will be cancelled",
+                In=format_duration(round(self._grace_ends - self._clock.now())),
+                ContainerUUID=container.uuid,
+                Reason=fault,
+            )
+        self._spared[container.uuid] = None
+        return True
 
     def _changed(self, status: Status) -> None:
         self._overtake(status.uuid, status.revision)

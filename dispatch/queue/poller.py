@@ -68,6 +68,7 @@ class Poller:
             mirror.held_as_of = reading.began
 
     async def update_waiting(self) -> None:
+        self._mirror.end_grace_if_due()
         with self._mirror.reading() as reading:
             head, is_whole_queue = await self._read_head(reading)
             entries = self._mirror.entries

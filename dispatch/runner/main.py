@@ -31,6 +31,7 @@ def _arguments() -> argparse.Namespace:
     parser.add_argument("--attempt", default="")
     parser.add_argument("--state", type=Path, required=True)
     parser.add_argument("--instance-id", default="")
+    parser.add_argument("--dispatcher", default="")
     parser.add_argument("--engine", choices=["process", "docker", "podman"], default="process")
     parser.add_argument("--engine-timeout", type=float, default=ENGINE_TIMEOUT)
     parser.add_argument("--engine-grace", type=float, default=ENGINE_GRACE)
@@ -65,6 +66,6 @@ def main() -> None:
         elif given.command == "terminal":
             serve_terminal(vm, given.attempt)
         else:
-            serve(vm, given.gpus, 0.0 if loopback else given.orphan_timeout)
+            serve(vm, given.gpus, 0.0 if loopback else given.orphan_timeout, given.dispatcher)
     except (Refusal, OSError) as error:
         sys.exit(str(error))

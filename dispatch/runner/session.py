@@ -37,8 +37,11 @@ def send(message: Json) -> None:
     sys.stdout.buffer.flush()
 
 
-def fence(vm: Vm, orphan_timeout: float) -> None:
-    """Ends the earlier session, so that no request sent to it can take effect after our answers."""
+def fence(vm: Vm, orphan_timeout: float, dispatcher: str) -> object:
+    """Ends the earlier session, so that no request sent to it can take effect after our answers.
+
+    Returns the name of the dispatcher that it served.
+    """
     lock = os.open(vm.session, os.O_RDWR | os.O_CREAT, 0o600)
     time_to_kill, late = after(FENCE_KILL_AFTER), after(FENCE_TIMEOUT)
     while True:
@@ -50,24 +53,30 @@ def fence(vm: Vm, orphan_timeout: float) -> None:
         if holder := read_json(vm.session).get("process"):
             Identity(*holder).signal(signal.SIGKILL if time_to_kill() else signal.SIGTERM)
         time.sleep(0.01)
+    previous = read_json(vm.session).get("dispatcher")
     # Overwritten in place, because that needs no new block on a full disk.
-    facts = {"process": identify(os.getpid()), "orphan_timeout": orphan_timeout}
+    facts = {
+        "process": identify(os.getpid()),
+        "orphan_timeout": orphan_timeout,
+        "dispatcher": dispatcher,
+    }
     os.pwrite(lock, encode(facts).ljust(256, b"\n"), 0)
+    return previous
 
 
-def serve(vm: Vm, gpus: int, orphan_timeout: float) -> None:
+def serve(vm: Vm, gpus: int, orphan_timeout: float, dispatcher: str) -> None:
     os.umask(0o022)
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, MAX_OPEN_FILES), hard))
     vm.prepare()
     os.chdir(vm.state)
     health = Health(vm, gpus)
-    fence(vm, orphan_timeout)
+    previous = fence(vm, orphan_timeout, dispatcher)
     # TERM is unblocked only between requests, so that the next session finds none half done.
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
     if orphan_timeout:
         ensure_watchdog(vm)
-    Session(vm, health).run()
+    Session(vm, health).run(previous)
 
 
 class Session:
@@ -87,8 +96,8 @@ class Session:
         self._supervisors = SupervisorPool(vm, self._selector)
         self._attempts = Attempts(vm, status_fifos, self._supervisors, self._announce)
 
-    def run(self) -> None:
-        send({"id": 0, "result": None})
+    def run(self, previous_dispatcher: object) -> None:
+        send({"id": 0, "result": previous_dispatcher})
         last = (sys.stdin.fileno(), self._signals)
         while True:
             signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])

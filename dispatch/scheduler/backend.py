@@ -32,11 +32,15 @@ class Backend(ABC):
     # For how long an unanswered start or stop can strike a later attempt of its container.
     late_command_window = 0.0
     max_containers = 0  # how many the controller can bear at once; 0 is any number
+    # How long an operator has to undo a mistake, before we cancel the queued containers that a new
+    # configuration cannot run, and before we stop those that the controller does not know.
+    unfit_grace = 0.0
+    unknown_grace = 0.0
 
     def __init__(self, settings: Settings, controller: Controller, clock: Clock) -> None:
         self.settings = settings
         self.clock = clock
-        self.mirror = Mirror(controller, Chooser(settings), clock)
+        self.mirror = Mirror(controller, Chooser(settings), clock, self.unfit_grace)
 
     # What the reconcile table asks
 

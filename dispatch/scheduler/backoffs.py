@@ -39,6 +39,8 @@ class Backoffs:
 
     def why_not_start(self, entry: Entry) -> str:
         """Blank if it may be started."""
+        if entry.fault:
+            return f"it will be cancelled unless the configuration changes: {entry.fault}"
         uuid, now = entry.status.uuid, self._clock.now()
         outages = [*filter(None, map(self._outages.get, services_of(entry)))]
         # Two canaries that each need the other's service must not wait for one another.

@@ -13,6 +13,7 @@ from dispatch.scheduler.backend import Backend, SyncState
 class Action(Enum):
     NOTHING = auto()
     WAIT = auto()  # until a poll or a probe has shown what is needed to decide
+    WARN = auto()  # of a process that the controller does not know, and wait
     PLACE = auto()
     FORGET = auto()  # drop it from the mirror
     UNLOCK = auto()
@@ -82,6 +83,9 @@ def _alive(entry: Entry | None, run: Run, sync: SyncState, backend: Backend) -> 
         return Action.DESCRIBE, ""
     if entry is None and sync.held_as_of <= run.since:
         return WAIT
+    is_stranger = entry is None and not (run.tenant or run.stop_reason)
+    if is_stranger and sync.held_as_of <= run.since + backend.unknown_grace:
+        return Action.WARN, ""
     if entry is None or not backend.is_current(entry.status, run):
         state = entry.status.state.value if entry else "not in the queue"
         return NOTHING if run.stop_reason else (Action.STOP, f"its container is {state}")

@@ -3,10 +3,12 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 from math import inf
+from weakref import WeakSet
 
 from dispatch.model.container import Cause, State
 from dispatch.model.host import Phase
 from dispatch.model.inbox import Inbox
+from dispatch.model.units import format_duration
 from dispatch.placement.capacity import Shape
 from dispatch.placement.fair_share import TeamLoads
 from dispatch.placement.fleet import Tenant
@@ -53,6 +55,7 @@ class Scheduler:
         self._locks_stale_at = self._clock.now() + backend.settings.containers.stale_lock_timeout
         self._undecided: dict[str, None] = {}  # to look at again when the sync state changes
         self._supervisors: set[str] = set()  # those that have a run
+        self._warned_of: WeakSet[Run] = WeakSet()
         self._sync = self._sync_state()
         self._mirror.subscribe(self._changes)
         pool.subscribe(self._changes)
@@ -135,6 +138,8 @@ class Scheduler:
             elif step.action is Action.CONFIRM and entry and step.run:
                 self._pool.handle(step.run.instance, ev.Confirmed(step.run))
                 self.executor.backoffs.started(entry)
+            elif step.action is Action.WARN and step.run:
+                self._warn_of_unknown(step.run)
             elif step.action is Action.FORGET:
                 self._mirror.forget(uuid)
             elif step.action not in (Action.NOTHING, Action.WAIT, Action.PLACE):
@@ -153,7 +158,7 @@ class Scheduler:
             self._supervisors.add(uuid)
         if not entry and not runs:
             executor.backoffs.forget(uuid)
-        if step.action is Action.WAIT:
+        if step.action in (Action.WAIT, Action.WARN):
             self._undecided[uuid] = None
         placeable = entry and step.action is Action.PLACE
         reason = executor.backoffs.why_not_start(entry) if entry and placeable else ""
@@ -173,6 +178,16 @@ class Scheduler:
             self._history.arrived(uuid, entry.shape, entry.container.kind, self._clock.now())
         else:
             self._history.left(uuid, self._clock.now(), _run_time(runs[-1]) if runs else None)
+
+    def _warn_of_unknown(self, run: Run) -> None:
+        if run not in self._warned_of:
+            self._warned_of.add(run)
+            run.instance.log.error(
+                "a container that the database does not know is running, and will be stopped",
+                ContainerUUID=run.uuid,
+                In=format_duration(self._backend.unknown_grace),
+                Hint="is this an old copy of the database? If so, stop the service to save it",
+            )
 
     def _meter(self, uuid: str, entry: Entry | None, run: Run | None) -> None:
         self.budgets.observe(uuid, entry.container if entry else None, run)

@@ -1,6 +1,7 @@
 """What is done about a container, for each state that it and its process can be in."""
 
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 
@@ -40,7 +41,9 @@ def decision(
 ):
     settings = make_settings(Dispatch={"Controller": "builtin" if standalone else "arvados"})
     sync = SyncState("us", polled, surveyed, stale, probed)
-    return reconcile("c", entry, runs, sync, make_backend(settings, None, None)).action
+    return reconcile(
+        "c", entry, runs, sync, make_backend(settings, None, Mock(now=lambda: 0))
+    ).action
 
 
 def test_running_on_no_instance_is_cancelled_once_every_instance_is_probed():

@@ -40,6 +40,9 @@ class _Reported:
 
 
 class NativeBackend(Backend):
+    unfit_grace = 3600.0
+    unknown_grace = 600.0
+
     def __init__(self, settings: Settings, controller: BuiltinController, clock: Clock) -> None:
         super().__init__(settings, controller, clock)
         self._controller = controller

@@ -2,8 +2,11 @@
 
 import asyncio
 import base64
+import os
+import socket
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, closing
+from dataclasses import replace
 from pathlib import Path
 
 from dispatch.backends.native import runner_messages as messages
@@ -19,6 +22,7 @@ from dispatch.model.resources import InstanceType
 from dispatch.runner.wire import ENGINE_GRACE, ENGINE_TIMEOUT, Json, decode
 
 REPLY_TIMEOUT = 90.0
+OUR_NAME = f"process {os.getpid()} on {socket.gethostname()}"
 
 
 class RunnerHost:
@@ -41,6 +45,7 @@ class RunnerHost:
         self._channel: RunnerChannel | None = None
         self._opening = asyncio.Lock()
         self._news = asyncio.Event()
+        self._rivals: list[str] = []  # the dispatchers that took the session from us, unreported
 
     async def boot(self) -> None:
         if self._settings.dispatch.prepare_image:
@@ -61,6 +66,9 @@ class RunnerHost:
             raise
         if answer.get("sequence") == channel.sequence and not channel.closed:
             self._news.clear()
+        # Once is no proof: a session that our predecessor asked for may have started late.
+        if len(self._rivals) > 1:
+            report, self._rivals = replace(report, rival=self._rivals[-1]), []
         return report
 
     async def news(self) -> None:
@@ -146,10 +154,12 @@ class RunnerHost:
         command = package.runner_command("session", self._flags)
         channel = RunnerChannel(await self._ssh.open(command), self._news.set)
         try:
-            await channel.greeted()
+            previous = await channel.greeted()
         except BaseException:
             channel.close()
             raise
+        if self._channel and previous not in ("", OUR_NAME):
+            self._rivals.append(previous)
         return channel
 
     async def _read_files(self) -> Report:
@@ -173,6 +183,7 @@ class RunnerHost:
 def _session_flags(settings: Settings, vm_id: str, instance_type: InstanceType) -> list[str]:
     flags = [
         f"--instance-id={vm_id}",
+        f"--dispatcher={OUR_NAME}",
         f"--gpu-stack={instance_type.gpus.stack}",
         f"--engine-timeout={ENGINE_TIMEOUT}",
         f"--engine-grace={ENGINE_GRACE}",

@@ -35,10 +35,10 @@ class RunnerChannel:
         self._stderr = b""
         self._listener = asyncio.create_task(self._listen(), name="runner channel")
 
-    async def greeted(self) -> None:
-        """Returns once the session has ended every earlier one."""
-        if await self._greeting:
-            return
+    async def greeted(self) -> str:
+        """Returns once the session has ended every earlier one, with whose the last one was."""
+        if greeting := await self._greeting:
+            return printable(str(greeting.get("result") or "")[:100])
         status = self._channel.returncode
         if status == ABSENT:
             raise RunnerAbsent("the runner is not on the VM")
