@@ -7,13 +7,14 @@ from contextlib import asynccontextmanager
 from aiohttp import web
 
 from dispatch.api.arvados_metrics import arvados_metrics
-from dispatch.api.dashboard import Dashboard, page_routes
+from dispatch.api.dashboard.files import page_routes
+from dispatch.api.dashboard.routes import Dashboard
 from dispatch.api.exposition import Family, as_json, as_text
 from dispatch.api.http import guarded, reply
 from dispatch.api.management import Management
 from dispatch.api.own_metrics import own_metrics
-from dispatch.api.pulse import Pulse
 from dispatch.controller.auth import Access, Authenticator
+from dispatch.controller.store import Store
 from dispatch.scheduler.dispatcher import Dispatcher
 
 BASE = "/arvados/v1/dispatch"
@@ -22,11 +23,14 @@ TEXT_FORMAT = "text/plain; version=0.0.4; charset=utf-8"
 
 @asynccontextmanager
 async def open_management(
-    dispatcher: Dispatcher, auth: Authenticator, more_metrics: Callable[[], Iterable[Family]] = list
+    dispatcher: Dispatcher,
+    auth: Authenticator,
+    more_metrics: Callable[[], Iterable[Family]] = list,
+    store: Store | None = None,
 ) -> AsyncIterator[list[web.RouteDef]]:
     """A blank ManagementToken closes every route that has data."""
-    pulse = Pulse(dispatcher)
-    management, dashboard = Management(dispatcher), Dashboard(dispatcher, pulse)
+    management, dashboard = Management(dispatcher), Dashboard(dispatcher, store)
+    pulse = dashboard.pulse
 
     async def families() -> list[Family]:
         return [
@@ -54,9 +58,7 @@ async def open_management(
         ),
         ("GET", "/metrics", metrics, Access.OPERATE),
         ("GET", "/metrics.json", metrics_json, Access.OPERATE),
-        ("GET", "/dashboard/overview", dashboard.overview, Access.OPERATE),
-        ("GET", "/dashboard/instance", dashboard.instance, Access.OPERATE),
-        ("GET", "/dashboard/find", dashboard.find, Access.OPERATE),
+        *dashboard.routes(),
     ]
     watching = asyncio.create_task(pulse.run(), name="pulse")
     # Not a TaskGroup, which would wrap the errors of the caller's body as well.

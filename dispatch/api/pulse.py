@@ -2,45 +2,44 @@
 
 import asyncio
 from collections import deque
+from collections.abc import Awaitable, Callable
 from typing import NamedTuple
 
+from dispatch.model.clock import Clock
 from dispatch.pool.stats import Durations
-from dispatch.scheduler.dispatcher import Dispatcher
 
 BEAT = 0.25
-BEATS_TO_A_POINT = 12
+POINT_INTERVAL = 3.0
 POINTS = 1200  # an hour
 
 
 class Point(NamedTuple):
+    """A figure is None while it is unknown."""
+
     at: float  # monotonic, so that a plot survives a change of date
-    waiting: int
-    running: int
-    instances: int
-    price: float
+    waiting: int | None
+    running: int | None
+    instances: int | None
+    price: float | None
+    spent: float | None
 
 
 class Pulse:
-    def __init__(self, dispatcher: Dispatcher) -> None:
+    def __init__(self, clock: Clock, measure: Callable[[], Awaitable[Point]]) -> None:
         self.lag = Durations()
         self.history: deque[Point] = deque(maxlen=POINTS)
-        self._dispatcher = dispatcher
+        self._clock = clock
+        self._measure = measure
 
     async def run(self) -> None:
-        clock = self._dispatcher.clock
-        while True:
-            self.history.append(self.point())
-            for _ in range(BEATS_TO_A_POINT):
-                due = clock.now() + BEAT
-                await asyncio.sleep(BEAT)
-                self.lag.add(max(clock.now() - due, 0.0))
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self._time_the_loop(), name="loop lag")
+            while True:
+                self.history.append(await self._measure())
+                await asyncio.sleep(POINT_INTERVAL)
 
-    def point(self) -> Point:
-        scheduler, pool = self._dispatcher.scheduler, self._dispatcher.pool
-        return Point(
-            round(self._dispatcher.clock.now(), 1),
-            len(scheduler.pending) + len(scheduler.parked),
-            pool.fleet.containers,
-            len(pool.instances),
-            round(sum(instance.price for instance in pool.instances.values()), 6),
-        )
+    async def _time_the_loop(self) -> None:
+        while True:
+            due = self._clock.now() + BEAT
+            await asyncio.sleep(BEAT)
+            self.lag.add(max(self._clock.now() - due, 0.0))

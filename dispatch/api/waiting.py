@@ -1,40 +1,23 @@
 """The containers that wait, by reason. Counting them takes no longer for a long queue."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from dispatch.placement.snapshot import Obstacle
 from dispatch.scheduler.scheduler import Scheduler
 
-EXAMPLES = 8
 
+class Stretch(NamedTuple):
+    """Containers of one team that wait for one reason."""
 
-@dataclass(slots=True)
-class Group:
     obstacle: Obstacle
     reason: str
-    count: int = 0
-    first: list[str] = field(default_factory=list)  # a few UUIDs
+    team: str
+    size: int
+    uuids: Iterator[str]  # valid only until the scheduler's next turn
 
 
-def waiting_groups(scheduler: Scheduler) -> list[Group]:
-    """The largest first."""
-    groups: dict[tuple[Obstacle, str], Group] = {}
-    for obstacle, reason, count, first in _stretches(scheduler):
-        group = groups.setdefault((obstacle, reason), Group(obstacle, reason))
-        group.count += count
-        group.first += first[: EXAMPLES - len(group.first)]
-    return sorted(groups.values(), key=lambda group: -group.count)
-
-
-def waiting_counts(scheduler: Scheduler) -> dict[Obstacle, int]:
-    counts = dict.fromkeys(Obstacle, 0)
-    for obstacle, _, count, _ in _stretches(scheduler):
-        counts[obstacle] += count
-    return counts
-
-
-def _stretches(scheduler: Scheduler) -> Iterator[tuple[Obstacle, str, int, list[str]]]:
+def stretches(scheduler: Scheduler) -> Iterator[Stretch]:
     for group in scheduler.pending.groups.values():
         if wait := scheduler.plan.waits.get(group):
             line = group.members
@@ -44,7 +27,15 @@ def _stretches(scheduler: Scheduler) -> Iterator[tuple[Obstacle, str, int, list[
                 (wait.obstacle, expected, len(line)),
             ):
                 if start < end and (reason := wait.explain(start)):
-                    first = [it.uuid for it in line[start : min(end, start + EXAMPLES)]]
-                    yield obstacle, reason, end - start, first
-    for uuid, reason in scheduler.parked.items():
-        yield Obstacle.SET_ASIDE, reason, 1, [uuid]
+                    uuids = (it.uuid for it in line.islice(start, end))
+                    yield Stretch(obstacle, reason, group.team, end - start, uuids)
+    for why, members in scheduler.parked.groups.items():
+        if not why.started:
+            yield Stretch(Obstacle.SET_ASIDE, why.reason, why.team, len(members), iter(members))
+
+
+def waiting_counts(scheduler: Scheduler) -> dict[Obstacle, int]:
+    counts = dict.fromkeys(Obstacle, 0)
+    for stretch in stretches(scheduler):
+        counts[stretch.obstacle] += stretch.size
+    return counts

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from pydantic_core import to_json
 from sqlalchemy import Connection, bindparam, case, func, select
 
-from dispatch.controller import rules
+from dispatch.controller import reasons, rules
 from dispatch.controller.database import Transaction
 from dispatch.controller.errors import NotFound
 from dispatch.controller.rules import Lifecycle
@@ -201,12 +201,15 @@ def _write(tx: Transaction, changes: Iterable[Change], started: bool = False) ->
     for stored, new in changes:
         now = max(tx.now, stored.modified_at)  # so it ends after it starts, whatever the date does
         groups[stored.lifecycle, new, now].append(stored)
+    counted: list[tuple[str, str, Lifecycle, int]] = []
     for (old, new, now), group in groups.items():
         _update(tx, [it.id for it in group], old, new, now, started)
         for (team, batch), count in Counter((it.team, it.batch) for it in group).items():
             tx.counts[team, batch, old.state, old.failed] -= count
             tx.counts[team, batch, new.state, new.failed] += count
+            counted += (team, batch, old, -count), (team, batch, new, count)
         tx.touched.update(it.uuid for it in group)
+    reasons.count(tx, counted)
 
 
 def _update(

@@ -1,4 +1,4 @@
-"""The database, off the event loop: one thread writes and one reads.
+"""The database, off the event loop: one thread writes, one reads, and one serves the dashboard.
 
 Writes that arrive while a commit is under way share the next commit, and so its fsync.
 """
@@ -70,6 +70,7 @@ class Database:
                 engine.connect(write=False) if read_only else engine.open_for_writing(cluster_id)
             )
             self._reader = on_failure.enter_context(engine.connect(write=False))
+            self._browser = on_failure.enter_context(engine.connect(write=False))
             with self._reader.begin():
                 engine.check_version(self._reader)
                 stored = self._reader.execute(select(counters)).one()
@@ -80,6 +81,7 @@ class Database:
         self._opened_at = opened_at
         self._writing = ThreadPoolExecutor(1, "database-writer")
         self._reading = ThreadPoolExecutor(1, "database-reader")
+        self._browsing = ThreadPoolExecutor(1, "database-browser")
         self._pending: list[tuple[Write, asyncio.Future[Any]]] = []
         self._committer: asyncio.Task[None] | None = None
         self._closed = False
@@ -91,11 +93,11 @@ class Database:
 
     async def read(self, query: Callable[[Connection], T]) -> T:
         """Runs `query` on one snapshot, which has every write that was acknowledged."""
-        self._check_open()
-        try:
-            return await asyncio.wrap_future(self._reading.submit(self._read, query))
-        except DRIVER_ERRORS as error:
-            raise self._failure("read", error) from error
+        return await self._read(self._reading, self._reader, query)
+
+    async def browse(self, query: Callable[[Connection], T]) -> T:
+        """As `read`, for a query that may be slow. The dispatcher's reads do not wait for it."""
+        return await self._read(self._browsing, self._browser, query)
 
     async def write(self, change: Callable[[Transaction], T]) -> T:
         """Returns once `change` is on disk. If it raises, nothing of it is kept."""
@@ -125,7 +127,11 @@ class Database:
         self._closed = True
         if self._committer:
             await self._committer
-        for thread, connection in (self._reading, self._reader), (self._writing, self._writer):
+        for thread, connection in (
+            (self._browsing, self._browser),
+            (self._reading, self._reader),
+            (self._writing, self._writer),
+        ):
             await asyncio.wrap_future(thread.submit(connection.close))
             thread.shutdown()
 
@@ -133,9 +139,18 @@ class Database:
         if self._closed:
             raise Unavailable("the service is shutting down")
 
-    def _read(self, query: Callable[[Connection], T]) -> T:
-        with self._reader.begin():
-            return query(self._reader)
+    async def _read(
+        self, thread: ThreadPoolExecutor, sql: Connection, query: Callable[[Connection], T]
+    ) -> T:
+        def run() -> T:
+            with sql.begin():
+                return query(sql)
+
+        self._check_open()
+        try:
+            return await asyncio.wrap_future(thread.submit(run))
+        except DRIVER_ERRORS as error:
+            raise self._failure("read", error) from error
 
     async def _commit_pending(self) -> None:
         while self._pending:

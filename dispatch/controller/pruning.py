@@ -8,7 +8,7 @@ from itertools import accumulate
 import structlog
 from sqlalchemy import bindparam, exists, func, select
 
-from dispatch.controller import budgets, bundles, schema
+from dispatch.controller import budgets, bundles, reasons, schema
 from dispatch.controller.containers import load_by_id
 from dispatch.controller.database import Database, Transaction
 from dispatch.controller.errors import StorageError
@@ -84,6 +84,7 @@ def _prune_step(tx: Transaction, retention: float, awaited: list[int]) -> bool:
     tx.counts.subtract(
         (it.team, it.batch, it.lifecycle.state, it.lifecycle.failed) for it in expired
     )
+    reasons.count(tx, ((it.team, it.batch, it.lifecycle, -1) for it in expired))
     tx.sql.execute(containers.delete().where(among(_c.id, ids)))
     tx.sql.execute(_DELETE_EMPTY_ARRAYS, {"ids": list({it.array_id for it in expired} - {None})})
     return True
@@ -98,6 +99,7 @@ def _within_step(rows: Sequence[Row]) -> list[Row]:
 def _prune_the_rest(tx: Transaction, retention: float) -> None:
     before = tx.uptime - retention
     tx.sql.execute(schema.submissions.delete().where(schema.submissions.c.uptime < before))
-    tx.sql.execute(batch_counts.delete().where(batch_counts.c["count"] == 0))
+    for counts in batch_counts, schema.reason_counts:
+        tx.sql.execute(counts.delete().where(counts.c["count"] == 0))
     tx.sql.execute(schema.instances.delete().where(schema.instances.c.heard_uptime < before))
     budgets.forget_unused(tx)

@@ -177,7 +177,7 @@ def check_known(sql: Connection, uuids: Sequence[str], scope: str | None) -> Non
         raise NotFound(unknown)
 
 
-def _in_bound_scope(team: sa.ColumnElement[str]) -> sa.ColumnElement[bool]:
+def in_bound_scope(team: sa.ColumnElement[str]) -> sa.ColumnElement[bool]:
     """As `in_scope`, for a statement that is compiled once."""
     return team == func.coalesce(bindparam("scope", type_=Text), team)
 
@@ -185,7 +185,7 @@ def _in_bound_scope(team: sa.ColumnElement[str]) -> sa.ColumnElement[bool]:
 _b = batch_counts.c
 _COUNTS = (
     select(*_b["batch", "state", "failed", "count"])
-    .where(_b["count"] > 0, _in_bound_scope(_b.team))
+    .where(_b["count"] > 0, in_bound_scope(_b.team))
     .order_by(_b.batch)
 )
 _ALL_COUNTS = Query(_COUNTS)
@@ -215,7 +215,7 @@ _IN_PIPELINE = _c.array_id.is_not(None) | _c.spec.contains('"after":')
 _BY_NAME = Query(
     select(_c.name, _c.state, func.count(), func.count().filter(_FAILED))
     .add_columns(func.count().filter(_IN_PIPELINE))
-    .where(_c.batch == bindparam("batch"), _in_bound_scope(_c.team))
+    .where(_c.batch == bindparam("batch"), in_bound_scope(_c.team))
     .group_by(_c.name, _c.state)
     .order_by(func.min(_c.id))
     .limit(MAX_NAMES + 1)

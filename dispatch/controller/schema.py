@@ -11,7 +11,7 @@ from sqlalchemy import Column, ForeignKey, Index, Table
 
 from dispatch.controller.sql import Int, Real, Text
 
-VERSION = 7
+VERSION = 8
 
 metadata = sa.MetaData()
 
@@ -113,6 +113,19 @@ batch_counts = Table(
     _key("failed", Int),  # 0 or 1
     _key("team", Text),
     _required("count", Int),
+    sqlite_with_rowid=False,
+)
+
+# Likewise, the containers that did not succeed, by cause, and those that wait for others.
+reason_counts = Table(
+    "reason_counts",
+    metadata,
+    _key("batch", Text),
+    _key("team", Text),
+    _key("reason", Text),
+    _key("exit_code", Int),  # 0 if there is none
+    _required("count", Int, "0"),
+    _required("latest_uptime", Real, "0"),
     sqlite_with_rowid=False,
 )
 

@@ -117,7 +117,8 @@ class _Step:
     def _found(self, event: ev.Found) -> None:
         instance = self.instance
         instance.age_when_found, instance.idle_behavior = event.age, event.behavior
-        instance.drain_reason = "its tag says so" if event.behavior is IdleBehavior.DRAIN else ""
+        if event.behavior is IdleBehavior.DRAIN:
+            instance.drain_reason = "it was already draining when the service started"
         instance.unsaved_tags.update(event.missing_tags)
         self._attach(event.vm)
         instance.log.info("found instance")

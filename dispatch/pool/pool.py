@@ -56,6 +56,7 @@ class Pool:
         self.capacities = new_capacities(settings, settings.daemons)  # of new instances, by type
         self.sync = CloudSync(cloud, cloud_vms.sync_interval, self.offerings, self.stats, clock)
         self.on_departure: Callable[[Instance], None] = lambda instance: None
+        self.on_event: Callable[[Instance], None] = lambda instance: None
         self._work_unaccounted_for = True
         self._settings = settings
         self._public_key = public_key
@@ -156,6 +157,7 @@ class Pool:
             elif instance.state is not State.GONE:
                 self._shells[instance].execute(command)
         self._count(instance)
+        self.on_event(instance)
         if self.rollout.observe(instance):
             self._daemons_changed()
         if instance.state is State.GONE and instance in self._shells:

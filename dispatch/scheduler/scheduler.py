@@ -24,6 +24,7 @@ from dispatch.queue.poller import Poller
 from dispatch.scheduler.backend import Backend, SyncState
 from dispatch.scheduler.budgets import Budgets
 from dispatch.scheduler.executor import Executor
+from dispatch.scheduler.parked import Parked, Why
 from dispatch.scheduler.reconcile import Action, Step, reconcile
 
 RECONCILED_AT_ONCE = 1000  # between which other tasks get their turn
@@ -40,7 +41,7 @@ Pace = Callable[[float], Awaitable[None]]
 class Scheduler:
     def __init__(self, backend: Backend, poller: Poller, pool: Pool) -> None:
         self.pending = PendingQueue()
-        self.parked: dict[str, str] = {}  # those that wait outside the pending queue, and why
+        self.parked = Parked()
         self.plan = Plan()
         self._changes = Inbox()
         self.executor = Executor(backend, pool, self._changes)
@@ -107,7 +108,7 @@ class Scheduler:
             group, position = place
             wait = self.plan.waits.get(group)
             return (wait and wait.explain(position)) or "about to be placed"
-        return self.parked.get(uuid, "")
+        return self.parked.reason(uuid)
 
     # Reconciling
 
@@ -152,7 +153,7 @@ class Scheduler:
     def _index(self, step: Step, entry: Entry | None, runs: Sequence[Run]) -> None:
         uuid, executor = step.uuid, self.executor
         self._undecided.pop(uuid, None)
-        self.parked.pop(uuid, None)
+        self.parked.remove(uuid)
         self._supervisors.discard(uuid)
         if runs and entry and entry.shape.supervisor:
             self._supervisors.add(uuid)
@@ -162,8 +163,9 @@ class Scheduler:
             self._undecided[uuid] = None
         placeable = entry and step.action is Action.PLACE
         reason = executor.backoffs.why_not_start(entry) if entry and placeable else ""
-        if reason or (step.action is Action.WAIT and step.reason):
-            self.parked[uuid] = reason or step.reason
+        if entry and (reason or (step.action is Action.WAIT and step.reason)):
+            why = Why(reason or step.reason, entry.container.team, entry.status.state.held)
+            self.parked.put(uuid, why)
         if entry and placeable and not reason and uuid not in executor.busy:
             rank, kind = -entry.status.priority, entry.container.kind
             account = self.budgets.account_of(entry.container)

@@ -151,7 +151,8 @@ async def open_service(settings: Settings) -> AsyncIterator[Service]:
             api = ServicesApi(services, controller.database, clock)
             app.add_routes(guard.definitions(api.routes()))
             more_metrics = api.metrics
-        management = open_management(dispatcher, auth, more_metrics)
+        store = controller if isinstance(controller, Store) else None
+        management = open_management(dispatcher, auth, more_metrics, store)
         app.add_routes(await stack.enter_async_context(management))
         await runner.setup()
         yield Service(dispatcher, controller, credentials, await listen(runner, settings), services)

@@ -23,7 +23,7 @@ BASE = "/arvados/v1/dispatch"
 ROUTES = [
     *(("GET", f"{BASE}/{name}") for name in ("containers", "container", "instances")),
     *(("POST", f"{BASE}/instances/{action}") for action in ("hold", "drain", "run", "kill")),
-    *(("GET", f"/dashboard/{name}") for name in ("overview", "instance", "find")),
+    *(("GET", f"/dashboard/{name}") for name in ("overview", "instance", "containers")),
     ("POST", f"{BASE}/containers/kill"),
     ("GET", "/metrics"),
     ("GET", "/metrics.json"),
@@ -215,7 +215,7 @@ async def test_a_missing_id_is_400_and_an_unknown_one_404(served):
             assert (await world.http.get(path, params=ids)).status == 405
     assert (await world.http.get(f"{BASE}/container?container_uuid=x")).status == 404
     assert (await world.http.get(f"{BASE}/container")).status == 404
-    assert (await world.http.get("/dashboard/overview?page=two")).status == 400
+    assert (await world.http.get("/dashboard/containers?page=two")).status == 400
 
 
 @pytest.mark.parametrize(

@@ -9,8 +9,9 @@ from pathlib import Path
 from prometheus_client.parser import text_string_to_metric_families
 from pytest import approx
 
+from dispatch.api.dashboard.routes import Dashboard
 from dispatch.api.exposition import Family, as_json, as_text
-from dispatch.api.pulse import POINTS, Pulse
+from dispatch.api.pulse import POINTS
 from dispatch.model.cloud import NoCapacity, QuotaExceeded
 from dispatch.model.container import Container
 from dispatch.model.controller import ControllerUnavailable
@@ -201,7 +202,7 @@ async def test_a_daemon_that_is_down_and_an_update_that_is_halted():
 @story
 async def test_the_plots_keep_the_last_hour():
     world = World()
-    pulse = Pulse(world.dispatcher)
+    pulse = Dashboard(world.dispatcher, None).pulse
     beating = asyncio.create_task(pulse.run())
     world.submit("c", FOREVER)
 
@@ -210,7 +211,7 @@ async def test_the_plots_keep_the_last_hour():
     beating.cancel()
     first, *_, last = pulse.history
     assert len(pulse.history) == POINTS and last.at - first.at == approx(3600, abs=5)
-    assert last[1:] == (0, 1, 1, 0.1)
+    assert last[1:5] == (0, 1, 1, 0.1)
 
 
 def test_a_label_may_hold_any_text():

@@ -1,13 +1,14 @@
 """The built-in controller with its routes on a real socket, and a user's client."""
 
 import json
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 from datetime import timedelta
 
 import aiohttp
 from aiohttp import web
 
+from dispatch.api.app import open_management
 from dispatch.config.credentials import Credentials
 from dispatch.controller.app import MAX_BODY, controller_routes, make_guard
 from dispatch.controller.store import Store, open_store
@@ -102,19 +103,23 @@ class Served:
 
 @asynccontextmanager
 async def serve_controller(
-    directory, clock=None, port=0, routes=(), reloaded=None, database="", **sections
+    directory, clock=None, port=0, routes=(), reloaded=None, database="", world=None, **sections
 ):
+    """With a `world`, its dispatcher is served too, but does not run this store's containers."""
     sections["Dispatch"] = {
         "StateDirectory": directory,
         "Database": database,
         **sections.get("Dispatch", {}),
     }
     settings, clock = make_settings(**sections), clock or Clock()
-    async with open_store(settings, clock) as store:
+    async with open_store(settings, clock) as store, AsyncExitStack() as stack:
         app = web.Application(client_max_size=MAX_BODY)
         guard = make_guard(store, CREDENTIALS, reloaded or (lambda: settings))
         app.add_routes(controller_routes(store, guard))
         app.add_routes(routes)
+        if world:
+            management = open_management(world.dispatcher, guard.auth, store=store)
+            app.add_routes(await stack.enter_async_context(management))
         runner = web.AppRunner(app, access_log=None, shutdown_timeout=0.05)
         await runner.setup()
         try:

@@ -14,7 +14,8 @@ export function h(tag, ...children) {
   const { style = {}, ...attributes } = children[0]?.constructor === Object ? children.shift() : {};
   for (const [key, value] of Object.entries(style)) element.style.setProperty(key, value);
   for (const [key, value] of Object.entries(attributes)) {
-    if (isShown(value)) element.setAttribute(key, value);
+    if (typeof value === "function") element[key] = value;
+    else if (isShown(value)) element.setAttribute(key, value);
   }
   element.append(...children.flat(Infinity).filter(isShown));
   return element;
@@ -22,19 +23,18 @@ export function h(tag, ...children) {
 
 const isShown = (value) => value !== false && value != null;
 
-/** Attributes that make a click on an element run one of main.js's actions. */
-export const does = (action, target) => ({
-  "data-action": action,
-  "data-target": target,
-  "data-key": `${action} ${target}`,
-});
+export function save(blob, name) {
+  const url = URL.createObjectURL(blob);
+  h("a", { href: url, download: name }).click();
+  URL.revokeObjectURL(url);
+}
 
 /** Changes only what differs, so that focus, selection and scrolling survive an update. */
 export function render(parent, ...children) {
   patchChildren(parent, h("div", children));
 }
 
-// A node with a key is never reused for another thing, so a button keeps its meaning.
+// A node with a key is never reused for another thing, so a link or button keeps its meaning.
 const keyOf = (node) => `${node.nodeName} ${node.dataset?.key ?? ""}`;
 
 function patchChildren(parent, model) {
@@ -52,19 +52,20 @@ function patchChildren(parent, model) {
 }
 
 function patch(node, model) {
-  if (node.isEqualNode(model)) return node;
+  if (node.isEqualNode(model) || model.dataset?.unmanaged) return node;
   if (node instanceof Text) {
     node.data = model.data;
     return node;
   }
   for (const name of node.getAttributeNames()) {
-    if (!model.hasAttribute(name)) node.removeAttribute(name);
+    if (!model.hasAttribute(name) && name !== "open") node.removeAttribute(name);
   }
   for (const { name, value } of model.attributes) {
     // The content security policy forbids setting a style as an attribute.
     if (name === "style") node.style.cssText = value;
     else if (node.getAttribute(name) !== value) node.setAttribute(name, value);
   }
+  node.onclick = model.onclick;
   patchChildren(node, model);
   return node;
 }

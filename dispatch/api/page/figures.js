@@ -1,71 +1,96 @@
-// The row of figures: three plots, and the cost.
+// The overview's row of figures: three plots, and the cost.
 
+import { href } from "./address.js";
 import { h } from "./dom.js";
-import { piece, swatch } from "./parts.js";
+import { link, panel, piece, swatch } from "./parts.js";
 import { dollars, duration, number, percent } from "./words.js";
 
 const [AT, WAITING, RUNNING, INSTANCES, PRICE] = [0, 1, 2, 3, 4];
-const LEAST_SPAN = 60;
-const COST_PARTS = { containers: "var(--good)", boot: "var(--accent)", idle: "var(--warn)" };
+const MIN_SPAN = 60;
+const COST_PARTS = [
+  ["containers", "containers", "var(--good)"],
+  ["boot", "boot", "var(--accent)"],
+  ["idle", "idle or unclaimed", "var(--warn)"],
+];
+const FORMULA =
+  "A container pays the mean of the shares that it claims of its VM's CPU, RAM and GPUs. So on a " +
+  "VM with all its CPU and a quarter of its RAM claimed, 37.5% of the price is unclaimed.";
 
-export function plots({ history, utilisation }) {
-  const now = history.at(-1);
-  const used = Object.entries(utilisation).filter(([, part]) => part > 0);
-  const claimed = used.map(([name, part]) => `${name.toUpperCase()} ${percent(part)}`).join(" · ");
+/** A caller who sees only one team gets no `pool` and no `history`. */
+export function tiles({ counts, pool, history, bill, spent }) {
+  const containers = (status, colour) =>
+    figure(
+      counts && number(counts[status] ?? 0),
+      href("containers", "", { status }),
+      swatch(colour),
+      status,
+    );
   const [running, waiting] = ["var(--good)", "var(--warn)"];
   return [
-    tile(
+    panel(
       "Containers",
-      [
-        figure(number(now[RUNNING]), "running", running),
-        figure(number(now[WAITING]), "waiting", waiting),
-      ],
+      h("p.figures", containers("running", running), containers("waiting", waiting)),
       plot(history, number, [WAITING, waiting], [RUNNING, running]),
     ),
-    tile(
+    pool && poolTiles(pool, history),
+    bill && panel("Cost", billed(bill, pool)),
+    spent != null &&
+      panel("Cost", h("p", figure(dollars(spent), null, "since the service started"))),
+  ];
+}
+
+function poolTiles({ count, price, claimed }, history) {
+  const parts = Object.entries(claimed).filter(([, part]) => part > 0);
+  const words = [
+    count === 1 ? "VM" : "VMs",
+    ...parts.map(([it, part]) => `${it} ${percent(part)}`),
+  ];
+  const byPrice = href("instances", "", { sort: "-price" });
+  return [
+    panel(
       "Pool",
-      figure(number(now[INSTANCES]), claimed ? `VMs · ${claimed}` : "VMs"),
+      h(
+        "p.figures",
+        figure(count == null ? null : number(count), href("instances"), words.join(" · ")),
+      ),
       plot(history, number, [INSTANCES, "var(--accent)"]),
     ),
-    tile(
+    panel(
       "Price",
-      figure(dollars(now[PRICE]), "an hour"),
-      plot(history, dollars, [PRICE, "var(--batch-2)"]),
+      h("p.figures", figure(price == null ? null : dollars(price), byPrice, "an hour")),
+      plot(history, dollars, [PRICE, "var(--price)"]),
     ),
   ];
 }
 
-/** `bill` is the built-in controller's, if there is one. */
-export function cost({ spent, standalone }, bill) {
-  if (!standalone)
-    return [h("h2", "Cost"), h("p", figure(dollars(spent), "since the service started"))];
-  if (!bill) return [h("h2", "Cost")];
-  const parts = Object.entries(COST_PARTS);
-  return [
-    h("h2", "Cost"),
-    h("p", figure(dollars(bill.total), "so far")),
+const billed = (bill, showParts) => [
+  h("p", figure(dollars(bill.total), href("batches", "", { sort: "-cost" }), "so far")),
+  showParts &&
     h(
       "div.bar.thin",
-      parts.map(([name, colour]) => piece(bill[name] / bill.total || 0, colour)),
+      COST_PARTS.map(([name, , colour]) => piece(bill[name] / bill.total || 0, colour)),
     ),
+  showParts &&
     h(
       "ul.bill",
-      parts.map(([name, colour]) =>
-        h("li", h("span.muted", swatch(colour), name), dollars(bill[name], bill.total)),
+      COST_PARTS.map(([name, label, colour]) =>
+        h("li", h("span.muted", swatch(colour), label), dollars(bill[name])),
       ),
     ),
-  ];
+  h("details.muted", h("summary", "How it is divided"), FORMULA),
+];
+
+/** A `value` of null is unknown. */
+function figure(value, to, ...unit) {
+  const content = [h("b", value ?? "unknown"), " ", unit];
+  return h("span.figure", to ? link(to, content) : content);
 }
 
-const tile = (title, figures, drawing) =>
-  h("section.panel", { "aria-label": title }, h("h2", title), h("p.figures", figures), drawing);
-
-const figure = (value, unit, colour) =>
-  h("span.figure", h("b", value), " ", colour && swatch(colour), unit);
-
-function plot(history, format, ...series) {
-  const end = history.at(-1)[AT];
-  const span = Math.max(end - history[0][AT], LEAST_SPAN);
+function plot(all = [], format, ...series) {
+  const history = all.filter((point) => point[series[0][0]] != null);
+  if (!history.length) return null;
+  const end = all.at(-1)[AT];
+  const span = Math.max(end - history[0][AT], MIN_SPAN);
   const peak = Math.max(...series.flatMap(([column]) => history.map((point) => point[column])));
   const x = (point) => (100 - (100 * (end - point[AT])) / span).toFixed(2);
   const y = (value) => (98 - (94 * value) / (peak || 1)).toFixed(1);

@@ -1,138 +1,171 @@
-// Signing in, keeping the panels up to date, and what clicks do.
+// Signing in, following the address, and keeping the page up to date.
 
+import { forgetNotice, noticeState, onChange } from "./actions.js";
+import { changed, href, readAddress } from "./address.js";
+import { batch, batches } from "./batches.js";
+import { container } from "./container.js";
+import { containers } from "./containers.js";
 import { byId, h, render } from "./dom.js";
-import * as drawer from "./drawer.js";
-import { cost, plots } from "./figures.js";
-import { pool } from "./pool.js";
-import { batches, failed, waiting } from "./queue.js";
-import { Poll, forgetToken, get, hasToken, isBadToken, keepToken, post } from "./service.js";
-import { sentence } from "./words.js";
+import { instance, instances } from "./instances.js";
+import { overview } from "./overview.js";
+import { heading } from "./parts.js";
+import { Poll, Refused, forgetToken, get, hasToken, keepToken } from "./service.js";
+import { duration, sentence } from "./words.js";
 
-const MANAGEMENT = "arvados/v1/dispatch";
-const FROM_HERE = { reason: "dashboard" };
-const LATEST_FAILURES = 500;
+/**
+ * A page takes the address and the service's status. It gives its `title` and `content`, and may
+ * give the `state` of its subject, and a function to call once it is `drawn`.
+ */
+const PAGES = { overview, containers, container, batches, batch, instances, instance };
+const MENU = [
+  { label: "Overview", pages: ["overview"] },
+  { label: "Containers", pages: ["containers", "container"] },
+  { label: "Batches", pages: ["batches", "batch"], isFor: (it) => it.standalone },
+  { label: "Instances", pages: ["instances", "instance"], isFor: (it) => it.may.operate },
+];
+const STATUS_TIMEOUT = 2500;
+const TYPING_PAUSE = 250;
 
-let overview, bill;
-let page = 0;
+const main = byId("main");
+let status; // null until the service has accepted the token
+let silence; // why the service does not answer, while it does not
+let failure; // why this page cannot be read, while it cannot
+let drawn; // the subject and page number that are on the screen, and when they were read
+let typing;
 
-const overviewPoll = new Poll(1000, async (isWanted) => {
+const statusPoll = new Poll(async (isWanted) => {
   try {
-    const answer = await get("dashboard/overview", { page });
+    const answer = await get("dashboard/status", {}, { timeout: STATUS_TIMEOUT });
     if (!isWanted()) return;
-    if (!overview && answer.standalone) recordsPoll.start();
-    overview = answer;
-    drawOverview();
+    const isNews = !status || silence;
+    [status, silence] = [answer, null];
+    if (isNews) pagePoll.start();
   } catch (error) {
-    if (isWanted()) (isBadToken(error) ? turnAway : drawLoss)(error);
+    if (!isWanted()) return;
+    if ([401, 403].includes(error.status)) return signOut(error);
+    silence = error;
   }
+  drawFrame();
 });
 
-const recordsPoll = new Poll(2000, async () => {
+const pagePoll = new Poll(async (isWanted) => {
+  const [address, at] = [readAddress(), Date.now()];
+  const page = Object.hasOwn(PAGES, address.page) ? PAGES[address.page] : noSuchPage;
   try {
-    const all = (await get("dispatch/v1/batches")).items;
-    const failures = all.reduce((sum, batch) => sum + batch.failed, 0);
-    const latest = failures ? await latestFailures() : [];
-    bill = await get("dispatch/v1/cost");
-    render(byId("cost"), cost(overview, bill));
-    render(byId("failed"), failed(latest, failures));
-    render(byId("batches"), batches(all, bill));
-    byId("batches").hidden = false;
+    const view = await page(address, status);
+    if (!isWanted()) return;
+    draw(view, subjectOf(address));
+    [drawn, failure] = [{ subject: subjectOf(address), page: address.options.page, at }, null];
   } catch (error) {
-    render(byId("failed"), h("h2", "Failed"), h("p.muted", `Cannot be read: ${error.message}`));
+    if (!isWanted()) return;
+    failure = error;
   }
-  byId("failed").hidden = false;
-});
+  drawFrame();
+}, 4);
 
-async function latestFailures() {
-  const { items } = await get("arvados/v1/containers", {
-    filters: [["failed", "=", true]],
-    select: ["name", "ending"],
-    order: "finished_at desc",
-    limit: LATEST_FAILURES,
-  });
-  return items;
+const subjectOf = ({ page, subject }) => href(page, subject);
+
+const noSuchPage = () => ({ title: "No such page", content: heading("There is no such page") });
+
+function draw({ title, content, state, drawn: whenDrawn }, subject) {
+  const hadFocus = main.contains(document.activeElement);
+  document.title = `${title} · dispatch`;
+  render(main, h("div.page", { "data-key": subject }, content));
+  if (hadFocus && !main.contains(document.activeElement)) main.focus({ preventScroll: true });
+  if (!drawn && history.state?.scroll) scrollTo(0, history.state.scroll);
+  noticeState(state);
+  whenDrawn?.();
 }
 
-function drawOverview() {
+function drawFrame() {
   byId("dashboard").hidden = false;
-  byId("sign-in").hidden = byId("lost").hidden = true;
-  render(
-    byId("cluster"),
-    overview.standalone ? "standalone" : `Arvados cluster ${overview.cluster}`,
-  );
+  byId("sign-in").hidden = true;
+  main.classList.toggle("stale", Boolean(silence || failure));
+  const problems = [staleness(), ...(silence ? [] : status.problems.map(sentence))];
   render(
     byId("problems"),
-    overview.problems.map((text) => h("p.problem", sentence(text))),
+    problems.filter(Boolean).map((text) => h("p.problem", text)),
   );
-  render(byId("plots"), plots(overview));
-  render(byId("cost"), cost(overview, bill));
-  render(byId("waiting"), waiting(overview.waiting));
-  render(byId("pool"), pool(overview.pool));
+  if (!status) return;
+  const { page } = readAddress();
+  const links = MENU.filter(({ isFor }) => isFor?.(status) ?? true).map(({ label, pages }) =>
+    h("a", { href: href(pages[0]), "aria-current": pages.includes(page) && "page" }, label),
+  );
+  render(byId("pages"), links);
+  const { name, team } = status.caller;
+  const cluster = status.standalone ? "" : `Arvados cluster ${status.cluster}`;
+  render(byId("caller"), team ? `${name}, team ${team}` : cluster);
 }
 
-function drawLoss(error) {
-  byId("dashboard").hidden = byId("lost").hidden = false;
-  byId("sign-in").hidden = true;
-  render(
-    byId("lost"),
-    `The service does not answer, so this may be out of date (${error.message}).`,
-  );
+function staleness() {
+  const age =
+    drawn && ` What is shown is ${duration(Math.round((Date.now() - drawn.at) / 1000))} old.`;
+  const why = silence instanceof Refused ? ` (${silence.message})` : "";
+  if (silence) return `The service does not answer${why}.${age ?? ""}`;
+  return failure && `This page cannot be read: ${failure.message}.${age ?? ""}`;
 }
 
-function turnAway(error) {
+function followAddress() {
+  const address = readAddress();
+  clearTimeout(typing);
+  if (address.token !== undefined) {
+    const rest = href(address.page, address.subject, address.options);
+    history.replaceState(null, "", rest === "#overview" ? location.pathname : rest);
+    keepToken(address.token);
+    clear();
+  }
+  if (!hasToken()) return signOut();
+  if (!status) return statusPoll.start();
+  if (drawn?.subject !== subjectOf(address)) {
+    drawn = failure = null;
+    forgetNotice();
+    render(main, h("p.muted", "Loading…"));
+    main.focus({ preventScroll: true });
+  }
+  if (address.options.page !== drawn?.page) scrollTo(0, 0);
+  for (const field of main.querySelectorAll("input")) field.value = address.options.q ?? "";
+  drawFrame();
+  pagePoll.start();
+}
+
+function clear() {
+  statusPoll.stop();
+  pagePoll.stop();
+  status = silence = failure = drawn = null;
+  forgetNotice();
+  render(main);
+}
+
+/** The address stays, so that signing in leads to it. */
+function signOut(error) {
+  const lead = status ? "You were signed out: " : "";
   forgetToken();
-  overviewPoll.stop();
-  if (overview) location.reload(); // which takes the data off the page
+  clear();
+  document.title = "dispatch";
   byId("dashboard").hidden = true;
   byId("sign-in").hidden = false;
-  render(byId("refusal"), error && `${sentence(error.message)}.`);
+  render(byId("refusal"), error && `${sentence(lead + error.message)}.`);
   byId("token").focus();
 }
 
-function signIn() {
-  const token = location.hash.match(/^#token=(.*)/)?.[1];
-  if (token !== undefined) {
-    history.replaceState(null, "", location.pathname);
-    keepToken(new URLSearchParams(`token=${token.replaceAll("+", "%2B")}`).get("token"));
-  }
-  if (hasToken()) overviewPoll.start();
-  else turnAway();
-}
+byId("sign-in").addEventListener("submit", (event) => {
+  event.preventDefault();
+  keepToken(byId("token").value);
+  event.target.reset();
+  followAddress();
+});
 
-const show = (kind) => (target) => drawer.open(kind, target, overview?.standalone);
+byId("find").addEventListener("submit", (event) => {
+  event.preventDefault();
+  location.hash = href("containers", "", { q: byId("find-text").value.trim() });
+  event.target.reset();
+});
 
-const setBehavior = (behavior, words) => (id) =>
-  drawer.report(
-    post(`${MANAGEMENT}/instances/${behavior}`, { instance_id: id, ...FROM_HERE }),
-    words,
-  );
-
-function cancel(uuid) {
-  if (!confirm(`Cancel ${uuid}? What it has done so far is lost.`)) return;
-  const change = overview.standalone
-    ? post("dispatch/v1/cancel", {}, { uuids: [uuid] })
-    : post(`${MANAGEMENT}/containers/kill`, { container_uuid: uuid, ...FROM_HERE });
-  drawer.report(change, "It has been told to stop.");
-}
-
-const ACTIONS = {
-  container: show("container"),
-  instance: show("instance"),
-  find: show("find"),
-  attempt: (number) => drawer.showAttempt(Number(number)),
-  run: setBehavior("run", "It takes work again."),
-  hold: setBehavior("hold", "It takes no more work, and stays until you say otherwise."),
-  drain: setBehavior("drain", "It takes no more work, and goes once it is empty."),
-  cancel,
-  page(number) {
-    page = Number(number);
-    overviewPoll.start();
-  },
-};
-
-addEventListener("click", ({ target }) => {
-  const asked = target.closest("[data-action]")?.dataset;
-  if (asked) ACTIONS[asked.action](asked.target);
+// A list's filter. Typing changes the address, and adds nothing to the history.
+main.addEventListener("input", ({ target }) => {
+  clearTimeout(typing);
+  history.replaceState(null, "", changed({ q: target.value.trim() || null }));
+  typing = setTimeout(() => pagePoll.start(), TYPING_PAUSE);
 });
 
 addEventListener("keydown", (event) => {
@@ -142,18 +175,10 @@ addEventListener("keydown", (event) => {
   }
 });
 
-byId("find").addEventListener("submit", (event) => {
-  event.preventDefault();
-  ACTIONS.find(byId("find-text").value.trim());
-});
-
-byId("sign-in").addEventListener("submit", (event) => {
-  event.preventDefault();
-  keepToken(byId("token").value);
-  event.target.reset();
-  signIn();
-});
-
-byId("sign-out").addEventListener("click", () => turnAway());
-addEventListener("hashchange", signIn);
-signIn();
+// Back finds the page empty, so the browser cannot restore its position by itself.
+addEventListener("click", () => history.replaceState({ scroll: scrollY }, ""));
+document.addEventListener("visibilitychange", () => status && pagePoll.start());
+byId("sign-out").addEventListener("click", () => signOut());
+addEventListener("hashchange", followAddress);
+onChange(() => status && pagePoll.start());
+followAddress();

@@ -1,51 +1,100 @@
-// The instances, each drawn with what fills it.
+// The pool as a whole, and each instance drawn with what fills it.
 
-import { does, h } from "./dom.js";
-import { badge, colourOf, instanceLink, piece } from "./parts.js";
-import { counted, dollars, number, percent, sentence, size } from "./words.js";
+import { href } from "./address.js";
+import { h } from "./dom.js";
+import { badge, colourOf, instanceLink, link, piece, swatch } from "./parts.js";
+import {
+  counted,
+  dollars,
+  duration,
+  inPlainWords,
+  number,
+  percent,
+  sentence,
+  size,
+} from "./words.js";
 
-export function pool({ page, pages, shown, all }) {
-  const conditions = [...Map.groupBy(all, ([, condition]) => condition)];
-  conditions.sort(([, a], [, b]) => b.length - a.length);
-  const tally = conditions.map(([word, some]) => `${number(some.length)} ${word}`).join(" · ");
+export function pool({ count, listing, conditions, cards, squares }) {
+  const hasMap = squares.length > cards.length;
+  const legend = Object.entries(conditions).map(([status, count]) =>
+    link(href("instances", "", { status }), square(status), `${number(count)} ${status}`),
+  );
   return [
-    h("div.heading", h("h2", "Instances"), h("span.muted", tally), legend()),
-    pages > 1 && [h("div.map", { "data-key": "map" }, all.map(dot)), pager(page, pages)],
-    shown.length
-      ? h("div.cards", { "data-key": "cards" }, shown.map(card))
-      : h("p.panel.muted", "No instances, so nothing is being paid for."),
+    h(
+      "div.heading",
+      h("h2", "Instances"),
+      h("nav.legend", { "aria-label": "By condition" }, legend),
+    ),
+    hasMap && map(squares, count),
+    cards.length
+      ? [barsLegend(), h("div.cards", { "data-key": "cards" }, cards.map(card))]
+      : h("p.panel.muted", noInstances({ listing })),
+    hasMap &&
+      h("p", { "data-key": "all" }, link(href("instances"), `All ${counted(count, "instance")}`)),
   ];
 }
 
-const legend = () =>
-  h(
-    "span.legend",
-    ["starting", "running", "stopping"].map((phase) => [
-      h("i.swatch.piece", { "data-phase": phase, style: { "--colour": "var(--batch-0)" } }),
-      phase,
-    ]),
-    h("i.swatch", { style: { "--colour": "var(--daemon)" } }),
-    "daemon",
-  );
+export const noInstances = ({ listing }) =>
+  ({
+    complete: "No instances, so nothing is being paid for.",
+    lagging: "The cloud lists no instances, but may be slow to list one bought before the restart.",
+    failed: "It is unknown which instances exist, until the cloud has listed them.",
+  })[listing];
 
-const dot = ([id, condition, full]) =>
-  h("i", {
-    ...(id && does("instance", id)),
-    "data-condition": condition,
-    title: `${id || "ordered"}: ${condition}, ${percent(full)} of its CPU claimed`,
-    style: { "--full": full },
-  });
+const square = (condition) => h("i.square", { "data-condition": condition });
 
-function pager(page, pages) {
-  const turn = (label, to) => h("button", { ...does("page", to), "data-key": label }, label);
+/** Tab stops at the first square, and the arrow keys go to the others. */
+function map(squares, count) {
+  const dot = ([id, condition, cpu], index) => {
+    const title = `${id || "ordered"}: ${condition}, ${percent(cpu)} of its CPU claimed`;
+    return h("a.square", {
+      href: id ? href("instance", id) : href("instances", "", { status: condition }),
+      "data-key": id,
+      "data-condition": condition,
+      "aria-label": title,
+      title,
+      tabindex: index ? -1 : 0,
+      style: { "--full": cpu },
+    });
+  };
+  const some =
+    count > squares.length &&
+    ` These are ${number(squares.length)} of ${number(count)}, and any in trouble come first.`;
   return h(
-    "nav.pager",
-    { "aria-label": "Pages of instances" },
-    turn("Previous", (page + pages - 1) % pages),
-    `Page ${page + 1} of ${pages}`,
-    turn("Next", (page + 1) % pages),
+    "div.panel",
+    { "data-key": "map" },
+    h("nav.map", { "aria-label": "Map of the pool", onkeydown: moveInMap }, squares.map(dot)),
+    h(
+      "small.muted",
+      "A square for each instance. A running one is paler the more CPU it has free.",
+      some,
+    ),
   );
 }
+
+function moveInMap(event) {
+  const squares = [...event.currentTarget.children];
+  const row = squares.filter((it) => it.offsetTop === squares[0].offsetTop).length;
+  const step = { ArrowLeft: -1, ArrowRight: 1, ArrowUp: -row, ArrowDown: row }[event.key];
+  if (!step) return;
+  event.preventDefault();
+  squares[squares.indexOf(event.target) + step]?.focus();
+}
+
+export const barsLegend = () =>
+  h(
+    "p.legend.muted",
+    { "data-key": "legend" },
+    "Bars, in each batch's colour:",
+    ["starting", "running", "stopping"].map((phase) =>
+      h(
+        "span",
+        h("i.swatch.piece", { "data-phase": phase, style: { "--colour": colourOf() } }),
+        phase,
+      ),
+    ),
+    h("span", swatch("var(--daemon)"), "daemon"),
+  );
 
 function card(instance) {
   const { instance: id, arvados_instance_type: type, price } = instance;
@@ -54,7 +103,11 @@ function card(instance) {
     "article.panel",
     { "data-key": instance.key, "aria-label": id || "ordered" },
     h("div.heading", h("h3", id ? instanceLink(id) : "ordered"), badge(instance.condition)),
-    h("p.muted", `${type} · ${dollars(price)}/h · ${containers}`),
+    h(
+      "p.muted",
+      `${type} · ${dollars(price)}/h · `,
+      id ? link(href("instance", id), containers) : containers,
+    ),
     bars(instance),
     notes(instance),
   );
@@ -83,13 +136,20 @@ export function bars({ capacity, free, claims }) {
   );
 }
 
-function holder({ uuid, name, batch, daemon, phase }, part) {
+function holder({ container_uuid: uuid, name, batch, daemon, phase }, part) {
   const label = daemon ?? (name || uuid);
   const title = `${daemon ? "daemon " : ""}${label}: ${phase}`;
   return piece(
     part,
     daemon ? "var(--daemon)" : colourOf(batch),
-    { ...(uuid && does("container", uuid)), "data-phase": phase, title },
+    // The instance's own page lists the same containers for the keyboard.
+    {
+      href: uuid && href("container", uuid),
+      tabindex: -1,
+      "data-key": label,
+      "data-phase": phase,
+      title,
+    },
     h("span", daemon ?? name),
   );
 }
@@ -98,11 +158,16 @@ export function notes(instance) {
   // An instance that is booting is expected not to answer.
   const booting = ["booting", "unknown"].includes(instance.worker_state);
   const down = instance.daemons.filter((daemon) => !daemon.ready && (daemon.detail || !booting));
-  const stopping = instance.claims.filter((claim) => claim.uuid && claim.phase === "stopping");
+  const stopping = instance.claims.filter(
+    (claim) => claim.container_uuid && claim.phase === "stopping",
+  );
+  const { shutdown_reason: leaving, drain_reason: draining } = instance;
   const texts = [
     stopping.length > 0 && `${counted(stopping.length, "container")} stopping`,
-    instance.shutdown_reason && `Leaving: ${instance.shutdown_reason}`,
-    !instance.shutdown_reason && instance.drain_reason && `Drain: ${instance.drain_reason}`,
+    leaving &&
+      `Leaving for ${duration(Math.round(instance.leaving_for))}: ${inPlainWords(leaving)}`,
+    instance.destroy_refused && "The cloud fails to destroy it, so it is still paid for",
+    !leaving && draining && `Draining: ${inPlainWords(draining)}`,
     !booting && sentence(instance.probe_error),
     ...down.map(({ name, detail }) => `Daemon ${name} is not ready${detail && `: ${detail}`}`),
   ];

@@ -1,7 +1,8 @@
 // Requests to the service. The token goes in a header, and lives as long as the tab.
 
 const TOKEN = "dispatch token";
-const TIMEOUT = 30_000;
+const TIMEOUT = 60_000;
+const MAX_PAUSE = 10_000;
 
 export class Refused extends Error {
   constructor(status, message) {
@@ -10,31 +11,27 @@ export class Refused extends Error {
   }
 }
 
-export const isBadToken = (error) => [401, 403].includes(error.status);
 export const hasToken = () => TOKEN in sessionStorage;
 export const keepToken = (token) => sessionStorage.setItem(TOKEN, token.trim());
 export const forgetToken = () => sessionStorage.removeItem(TOKEN);
 
 /** Paths are relative, so that a proxy may put the page under a prefix. */
-export async function request(path, params = {}, options = {}) {
-  const texts = Object.entries(params).map(([name, value]) => [
-    name,
-    typeof value === "string" ? value : JSON.stringify(value),
-  ]);
+export async function request(path, params = {}, { timeout = TIMEOUT, ...options } = {}) {
+  const query = new URLSearchParams(Object.entries(params).filter(([, value]) => value != null));
   // A header holds bytes, and a token need not be ASCII.
   const token = String.fromCharCode(...new TextEncoder().encode(sessionStorage.getItem(TOKEN)));
-  const response = await fetch(`${path}?${new URLSearchParams(texts)}`, {
+  const response = await fetch(`${path}?${query}`, {
     ...options,
     headers: { Authorization: `Bearer ${token}` },
     cache: "no-store",
-    signal: AbortSignal.timeout(TIMEOUT),
+    signal: AbortSignal.timeout(timeout),
   });
   if (response.ok) return response;
   const { errors } = await response.json().catch(() => ({}));
   throw new Refused(response.status, errors?.join("; ") ?? `HTTP ${response.status}`);
 }
 
-export const get = async (path, params) => (await request(path, params)).json();
+export const get = async (...asked) => (await request(...asked)).json();
 export const post = (path, params, body) =>
   request(path, params, { method: "POST", body: JSON.stringify(body) });
 
@@ -44,17 +41,20 @@ export const getIfAny = (path, params) =>
     throw error;
   });
 
-/** Repeats `update` while the tab can be seen, less often if it is slow. */
+/** Repeats `update` every second while the tab can be seen. */
 export class Poll {
   #update;
-  #interval;
+  #slowdown;
   #timer;
   #round = 0;
 
-  /** `update` is given a function that says whether its answer is still wanted. */
-  constructor(interval, update) {
-    this.#interval = interval;
+  /**
+   * `update` is given a function that says whether its answer is still wanted. After a slow
+   * update, the pause is `slowdown` times as long as that update took.
+   */
+  constructor(update, slowdown = 0) {
     this.#update = update;
+    this.#slowdown = slowdown;
   }
 
   async start() {
@@ -62,8 +62,8 @@ export class Poll {
     const [round, began] = [this.#round, performance.now()];
     const isWanted = () => round === this.#round;
     if (!document.hidden) await this.#update(isWanted);
-    const pause = Math.max(this.#interval, Math.min(5 * (performance.now() - began), TIMEOUT));
-    if (isWanted()) this.#timer = setTimeout(() => this.start(), pause);
+    const pause = Math.min(this.#slowdown * (performance.now() - began), MAX_PAUSE);
+    if (isWanted()) this.#timer = setTimeout(() => this.start(), Math.max(pause, 1000));
   }
 
   stop() {

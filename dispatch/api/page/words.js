@@ -3,13 +3,21 @@
 export const number = (value, maximumFractionDigits = 3) =>
   value.toLocaleString("en", { maximumFractionDigits });
 export const percent = (part) => `${Math.round(part * 100)}%`;
-export const counted = (count, noun) => `${number(count)} ${noun}${count === 1 ? "" : "s"}`;
+export const counted = (count, one, many = `${one}s`) =>
+  `${number(count)} ${count === 1 ? one : many}`;
 export const sentence = (text) => text.charAt(0).toUpperCase() + text.slice(1);
 export const date = (text) => text && new Date(text).toLocaleString();
 
-/** Amounts that stand together get the same decimals by sharing a `scale`. */
-export function dollars(amount, scale = amount) {
-  const digits = scale >= 1 || !scale ? 2 : scale >= 0.1 ? 3 : scale >= 0.001 ? 4 : 6;
+export function ago(text) {
+  const minutes = Math.floor((Date.now() - new Date(text)) / 60_000);
+  if (minutes < 1) return "just now";
+  if (minutes < 60) return `${minutes} min ago`;
+  return new Date(text).toLocaleString([], { dateStyle: "medium", timeStyle: "short" });
+}
+
+/** With as many decimals as it takes, so that a small amount does not read as nothing. */
+export function dollars(amount) {
+  const digits = amount >= 1 || !amount ? 2 : Math.min(1 - Math.floor(Math.log10(amount)), 9);
   const decimals = { minimumFractionDigits: digits, maximumFractionDigits: digits };
   return `$${amount.toLocaleString("en", decimals)}`;
 }
@@ -37,11 +45,27 @@ const CAUSES = {
   start_failed: "could not start",
   service_unavailable: "a service was unavailable",
   vm_lost: "VM lost",
+  unsatisfiable: "cannot be run here",
 };
 
-export function whyItEnded({ cause, exit_code: code, detail }) {
-  const coded = { exit: `exit code ${code}`, signal: `killed by signal ${code - 128}` };
-  const words = coded[cause] ?? CAUSES[cause] ?? cause;
+export function causeInWords({ cause, exit_code: code }) {
+  const coded = code != null && {
+    exit: `exit code ${code}`,
+    signal: `killed by signal ${code - 128}`,
+  };
+  const named = { ...CAUSES, ...coded };
+  return Object.hasOwn(named, cause) ? named[cause] : cause.replaceAll("_", " ");
+}
+
+/** The management API words an operator's reason as arvados-dispatch-cloud does. */
+export const inPlainWords = (reason) =>
+  reason
+    .replace("via management API: dashboard", "an operator asked for it in the dashboard")
+    .replace("via management API: command line", "an operator asked for it on the command line")
+    .replace("via management API", "an operator asked for it");
+
+export function whyItEnded(ending) {
+  const [{ cause, detail }, words] = [ending, causeInWords(ending)];
   if (detail.toLowerCase().startsWith(cause === "signal" ? "killed" : words.toLowerCase())) {
     return detail;
   }

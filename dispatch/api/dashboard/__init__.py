@@ -1,0 +1,1 @@
+"""The routes behind the dashboard. No reply grows with the queue or the pool."""
