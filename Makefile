@@ -4,7 +4,7 @@ BIN := .venv/bin
 .PHONY: demo test test-vm soak lint seeds
 
 demo: .venv/installed
-	$(BIN)/dispatch demo
+	$(BIN)/dispatch demo --results build/demo
 
 test: lint
 	$(BIN)/pytest -n 3 --dist loadgroup $(PYTEST_ARGS)

@@ -1,7 +1,7 @@
 """dispatch logs"""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 import click
@@ -13,6 +13,7 @@ from dispatch.cli.records import is_wait, why_it_ended
 from dispatch.client import routes
 from dispatch.client.connection import Connection
 from dispatch.client.routes import Record
+from dispatch.model.printed import Stream
 
 if TYPE_CHECKING:
     from dispatch.config.settings import Settings
@@ -21,24 +22,33 @@ if TYPE_CHECKING:
 @click.command()
 @click.argument("uuid")
 @click.option("--follow", "-f", is_flag=True, help="Go on until the container has ended.")
+@click.option("--stream", type=click.Choice(["stdout", "stderr"]), help="Only this one.")
 @with_settings
-def logs(settings: "Settings", uuid: str, follow: bool) -> None:
+def logs(settings: "Settings", uuid: str, follow: bool, stream: Stream | None) -> None:
     """Print a container's output.
 
     If it ran more than once, each attempt's comes in turn.
     """
-    print_output(controller_client(settings, patient=follow), uuid, follow)
+    print_output(controller_client(settings, patient=follow), uuid, follow, [stream])
 
 
 def print_output(
-    client: Connection, uuid: str, follow: bool, on_idle: Callable[[], None] = lambda: None
+    client: Connection,
+    uuid: str,
+    follow: bool,
+    streams: Sequence[Stream | None],
+    on_idle: Callable[[], None] = lambda: None,
 ) -> None:
+    """The first of the streams goes to standard output, and any other to standard error."""
+
     def next_attempt(ended: int) -> int:
         return _announce_next(routes.record(client, uuid, ["attempts"])["attempts"], ended)
 
-    for chunk in routes.output(client, uuid, follow=follow, next_attempt=next_attempt):
-        sys.stdout.buffer.write(chunk)
-        sys.stdout.buffer.flush()
+    chunks = routes.output(client, uuid, follow=follow, next_attempt=next_attempt, streams=streams)
+    for stream, chunk in chunks:
+        file = sys.stdout if stream == streams[0] else sys.stderr
+        file.buffer.write(chunk)
+        file.buffer.flush()
         if not chunk:
             on_idle()
 

@@ -22,6 +22,7 @@ from dispatch.client import routes
 from dispatch.client.connection import Connection, Refused, ServiceError
 from dispatch.client.files import Uploader
 from dispatch.controller.spec import OPTIONS
+from dispatch.model.printed import Stream
 from dispatch.runner.file_names import BadFile
 
 if TYPE_CHECKING:
@@ -49,8 +50,11 @@ def _spec_options(command: Callable[..., None]) -> Callable[..., None]:
 @click.option("--detach", is_flag=True, help="Print its UUID, and do not wait.")
 @team_option
 @click.option("--stdin", is_flag=True, help="Read standard input to its end, and pass it in.")
+@click.option("--separate-stderr", is_flag=True, help="Print its standard error on ours.")
 @with_settings
-def run(settings: "Settings", detach: bool, stdin: bool, **spec: Any) -> None:
+def run(
+    settings: "Settings", detach: bool, stdin: bool, separate_stderr: bool, **spec: Any
+) -> None:
     """Run one container, show its output and exit with its status.
 
     Ctrl-C cancels it. With --array, each member's output comes in turn.
@@ -68,7 +72,7 @@ def run(settings: "Settings", detach: bool, stdin: bool, **spec: Any) -> None:
         if detach:
             click.echo("\n".join(uuids))
             return
-        statuses = [_follow(settings, client, uuid) for uuid in uuids]
+        statuses = [_follow(settings, client, uuid, separate_stderr) for uuid in uuids]
     except KeyboardInterrupt:
         if not client.has_connected:
             raise
@@ -94,9 +98,12 @@ def _with_uploads(client: Connection, spec: dict[str, Any], stdin: bool) -> dict
     return spec
 
 
-def _follow(settings: "Settings", client: Connection, uuid: str) -> int:
+def _follow(settings: "Settings", client: Connection, uuid: str, separate_stderr: bool) -> int:
     """Returns the exit status."""
-    print_output(client, uuid, follow=True, on_idle=WaitReasons(settings, client, uuid).show)
+    streams: list[Stream | None] = ["stdout", "stderr"] if separate_stderr else [None]
+    print_output(
+        client, uuid, follow=True, streams=streams, on_idle=WaitReasons(settings, client, uuid).show
+    )
     record = routes.record(client, uuid, ["exit_code", "ending", "outputs"])
     if record["exit_code"] == 0 and not all(it["url"] for it in record["outputs"]):
         note(f"for its outputs: dispatch get {uuid}")
@@ -118,7 +125,9 @@ def _encoded(spec: dict[str, Any]) -> bytes:
 
 def _submit(client: Connection, line: bytes, key: str) -> list[str]:
     try:
-        return routes.submit(client, line, key)
+        return routes.submit(
+            client, line, key, warn=lambda text: note(f"warning: {text.removeprefix('line 1: ')}")
+        )
     except Refused as error:
         if error.status != 400:
             raise

@@ -119,7 +119,7 @@ def _wait(client: Connection, service: Record) -> None:
 def _fail(client: Connection, message: str, failure: Record | None) -> NoReturn:
     output = b""
     with suppress(Refused):  # its container may have been pruned
-        for chunk in routes.output(client, failure["uuid"], follow=False) if failure else ():
+        for _, chunk in routes.output(client, failure["uuid"], follow=False) if failure else ():
             output = (output + chunk)[-SHOWN_OUTPUT:]
     if failure and output:
         note(f"the output of {failure['uuid']} ends with:")

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple
 import click
 
 from dispatch.cli.client import controller_client, team_option
-from dispatch.cli.display import plain
+from dispatch.cli.display import note, plain
 from dispatch.cli.options import Dollars, with_settings
 from dispatch.client import routes
 from dispatch.client.connection import Refused
@@ -66,7 +66,14 @@ def submit(settings: "Settings", file: BinaryIO, batch: str | None, budget: floa
     lines = _read(file, name)
     content = _with_uploads(Uploader(client, posixpath.dirname(name)), name, lines)
     try:
-        uuids = routes.submit(client, content, routes.new_key(), batch, budget)
+        uuids = routes.submit(
+            client,
+            content,
+            routes.new_key(),
+            batch,
+            budget,
+            warn=lambda text: note(f"warning: {_with_location(text, name, lines)}"),
+        )
     except Refused as error:
         if error.status != 400:
             raise

@@ -3,11 +3,13 @@
 import json
 import os
 import time
+import warnings
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from math import inf
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from dispatch.client import files, routes
 from dispatch.client.connection import Connection, Refused, ServiceError, Unreachable
@@ -39,9 +41,10 @@ class Container:
                 raise TimeoutError(f"{self.uuid} has not ended after {timeout:g}s")
         return self.record()
 
-    def logs(self) -> bytes:
-        """Its output so far, from each attempt in turn."""
-        return b"".join(routes.output(self._connection, self.uuid, follow=False))
+    def logs(self, stream: Literal["stdout", "stderr"] | None = None) -> bytes:
+        """Its output so far, from each attempt in turn: one stream, or else both merged."""
+        chunks = routes.output(self._connection, self.uuid, follow=False, streams=[stream])
+        return b"".join(chunk for _, chunk in chunks)
 
     def get(self, directory: str | os.PathLike[str] = ".", path: str = "") -> list[Path]:
         """Downloads its kept outputs, or those at `path`, and returns the files that it wrote."""
@@ -91,7 +94,14 @@ class Client:
         """
         uploader = files.Uploader(self._connection)
         lines = "\n".join(_encoded(record, uploader) for record in records).encode()
-        uuids = routes.submit(self._connection, lines, routes.new_key(), batch, budget)
+        uuids = routes.submit(
+            self._connection,
+            lines,
+            routes.new_key(),
+            batch,
+            budget,
+            partial(warnings.warn, stacklevel=3),
+        )
         return [self.container(uuid) for uuid in uuids]
 
     def container(self, uuid: str) -> Container:

@@ -2,10 +2,12 @@
 
 import secrets
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from typing import Any, Literal
 from urllib.parse import quote
 
 from dispatch.client.connection import Connection, Reply, ServiceError, encode
+from dispatch.model.printed import Stream
 
 Record = dict[str, Any]
 Filter = tuple[str, str, object]
@@ -28,13 +30,17 @@ def submit(
     key: str,
     batch: str | None = None,
     budget: float | None = None,
+    warn: Callable[[str], None] = lambda warning: None,
 ) -> list[str]:
     """With the same key, the controller takes them once however often they are sent."""
     headers = {"Content-Type": "application/jsonl", "Idempotency-Key": key}
     reply = service.send(
         "POST", "/dispatch/v1/submit", {"batch": batch, "budget": budget}, lines, headers
     )
-    return list(reply.json()["uuids"])
+    answer = reply.json()
+    for warning in answer.get("warnings", ()):
+        warn(warning)
+    return list(answer["uuids"])
 
 
 def find_upload(service: Connection, digest: str) -> Record:
@@ -113,18 +119,22 @@ def output(
     *,
     follow: bool,
     next_attempt: Callable[[int], int] = lambda ended: ended + 1,
-) -> Iterator[bytes]:
+    streams: Sequence[Stream | None] = (None,),
+) -> Iterator[tuple[Stream | None, bytes]]:
     """That of each attempt in turn. With `follow`, an empty chunk means that a poll had none."""
     attempt, offset, wait = 1, 0, POLL_SECONDS if follow else 0
     while True:
-        reply = _output(service, uuid, attempt=attempt, offset=offset, wait=wait)
-        then = reply.headers["X-Dispatch-Then"]
-        if reply.body or (follow and then == "more"):
-            yield reply.body
-        offset += len(reply.body)
+        read = partial(_output, service, uuid, attempt=attempt, offset=offset)
+        reply = read(stream=streams[0], wait=wait)
+        then, end = reply.headers["X-Dispatch-Then"], int(reply.headers["X-Dispatch-Offset"])
+        if reply.body or (follow and then == "more" and end == offset):
+            yield streams[0], reply.body
+        if len(reply.body) < end - offset:
+            yield from ((it, read(stream=it, until=end).body) for it in streams[1:])
+        has_moved, offset = end > offset, end
         if then == "next":
             attempt, offset = next_attempt(attempt), 0
-        elif then != "more" or not (follow or reply.body):
+        elif then != "more" or not (follow or has_moved):
             return
 
 
@@ -142,7 +152,7 @@ def undeploy(connection: Connection, name: str) -> Record:
     return dict(connection.send("DELETE", f"/dispatch/v1/services/{_quoted(name)}").json())
 
 
-def _output(service: Connection, uuid: str, **params: float) -> Reply:
+def _output(service: Connection, uuid: str, **params: object) -> Reply:
     return service.send("GET", f"/dispatch/v1/containers/{_quoted(uuid)}/output", params)
 
 

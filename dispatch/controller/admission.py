@@ -5,6 +5,7 @@ import hashlib
 import json
 from collections.abc import AsyncIterator, Iterator
 from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import NamedTuple
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError, with_config
@@ -17,13 +18,17 @@ from dispatch.controller.errors import MAX_FAULTS, BadRequest, faults_of
 from dispatch.controller.file_checks import buckets_not_granted, file_faults
 from dispatch.controller.spec import OPTIONS, Spec
 from dispatch.model.files import HOST
+from dispatch.model.resources import Request
+from dispatch.placement.chooser import Chooser
 
 MAX_CONTAINERS = 500_000
 MAX_BYTES = 128 * 2**20
 MAX_LINE = 2**20
+MAX_CHECKED = 500  # different requests of one submission, against the instance types
 MAX_POSTGRES_KEY = 2000  # bytes
 
 _SPEC = TypeAdapter(with_config(ConfigDict(extra="forbid", allow_inf_nan=False))(Spec))
+_NEEDS = attrgetter("vcpus", "ram", "scratch", "gpus", "vram", "gpu_stack", "ports", "preemptible")
 FIELDS = ["command", *(option.written for option in OPTIONS)]
 # Objects as tuples of pairs, and fractions as text: the version 1.10 must not become 1.1.
 _AS_WRITTEN = json.JSONDecoder(object_pairs_hook=tuple, parse_float=str)
@@ -58,6 +63,7 @@ class Submission:
     chunks: list[bytes] = field(default_factory=list)  # JSON lists of entries, to save memory
     dependents: list[Dependent] = field(default_factory=list)
     uploads: dict[str, int] = field(default_factory=dict)  # the first line to use each digest
+    requests: dict[object, tuple[int, Request]] = field(default_factory=dict)  # with a first line
     count: int = 0  # of containers
     digest: str = ""
 
@@ -74,9 +80,17 @@ class Submission:
         for each in spec.sources:
             if each.upload:
                 self.uploads.setdefault(each.upload, line)
+        if (needs := _NEEDS(spec)) not in self.requests and len(self.requests) < MAX_CHECKED:
+            self.requests[needs] = line, spec.request(self.team)
         self.count += size
         stored = dump_spec(spec)
         return Entry(spec.priority, spec.retries, spec.name, spec.batch, stored, size, first_index)
+
+    def warnings(self, settings: Settings) -> list[str]:
+        """About those that cannot run as the service is configured."""
+        chooser = Chooser(settings)
+        reasons = ((line, chooser.why_never(request)) for line, request in self.requests.values())
+        return [f"line {line}: {reason}" for line, reason in reasons if reason][:MAX_FAULTS]
 
     def entries(self) -> Iterator[Entry]:
         return (entry for chunk in self.chunks for entry in from_json(chunk))

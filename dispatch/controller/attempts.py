@@ -10,6 +10,7 @@ from dispatch.controller.database import Transaction
 from dispatch.controller.schema import attempts, output
 from dispatch.controller.sql import Statement
 from dispatch.model.controller import Progress
+from dispatch.model.printed import Printed, Stream
 
 PAGE_BYTES = 2**20
 PAGE_CHUNKS = 1000
@@ -19,7 +20,7 @@ _OUTPUT_SIZE = Statement(select(attempts.c.output_size).where(*_ATTEMPT))
 _UPDATE = Statement(attempts.update().where(*_ATTEMPT))
 _APPEND = Statement(output.insert().inline())
 _CHUNKS = (
-    select(output.c.end_offset, output.c.data)
+    select(output.c.end_offset, output.c.data, output.c.switches)
     .where(output.c.container == bindparam("key"), output.c.attempt == bindparam("attempt"))
     .where(output.c.end_offset > bindparam("after"))
     .order_by(output.c.end_offset)
@@ -31,6 +32,7 @@ _PAGE = Statement(_CHUNKS.where(output.c.end_offset <= bindparam("until")).limit
 class OutputPage(NamedTuple):
     data: bytes
     then: Literal["more", "next", "none"]  # of this attempt, a later attempt, or nothing
+    end: int  # the offset from which to read on
 
 
 def report(tx: Transaction, progress: Progress, limits: rules.Limits) -> tuple[Stored, int]:
@@ -41,9 +43,11 @@ def report(tx: Transaction, progress: Progress, limits: rules.Limits) -> tuple[S
     # After a gap the ending must wait too, or the VM's copy of the missing part would be deleted.
     if not stored.lifecycle.is_running_attempt(number) or progress.offset > size:
         return stored, size
-    if unseen := progress.output[size - progress.offset :]:
-        size += len(unseen)
-        _APPEND(tx.sql, container=stored.id, attempt=number, end_offset=size, data=unseen)
+    unseen = Printed(progress.output, progress.switches).cut(size - progress.offset)
+    if unseen.data:
+        size += len(unseen.data)
+        chunk = {"data": unseen.data, "switches": " ".join(map(str, unseen.switches))}
+        _APPEND(tx.sql, container=stored.id, attempt=number, end_offset=size, **chunk)
         _UPDATE(tx.sql, **attempt, output_size=size)
         tx.touched.add(stored.uuid)
     if progress.image_digest:
@@ -58,19 +62,31 @@ def _output_size(sql: Connection, attempt: dict[str, int]) -> int:
     return sum(size for (size,) in _OUTPUT_SIZE(sql, **attempt))
 
 
-def read_output(sql: Connection, uuid: str, number: int | None, offset: int) -> OutputPage:
-    """Of the latest attempt, if `number` is None."""
+def read_output(
+    sql: Connection,
+    uuid: str,
+    number: int | None,
+    offset: int,
+    stream: Stream | None = None,
+    until: int | None = None,
+) -> OutputPage:
+    """Of the latest attempt, if `number` is None. Offsets count both streams."""
     stored = containers.load(sql, uuid)
     latest = stored.lifecycle.lock_count
     number = latest if number is None else number
     attempt = {"key": stored.id, "attempt": number}
-    size, data = _output_size(sql, attempt), b""
+    size, printed = _output_size(sql, attempt), Printed()
     if offset < size:
         where = attempt | {"after": offset, "until": offset + PAGE_BYTES}
         chunks = _PAGE(sql, **where) or _FIRST_CHUNK(sql, **where)
-        data = b"".join(chunk for _, chunk in chunks)[offset - chunks[-1][0] :]
-    if offset + len(data) < size:
-        return OutputPage(data, "more")
+        printed = Printed.joined(
+            Printed(data, tuple(map(int, it.split()))) for _, data, it in chunks
+        )
+        start = chunks[-1][0] - len(printed.data)
+        printed = printed.cut(offset - start, None if until is None else max(until, offset) - start)
+    data, end = printed.only(stream), offset + len(printed.data)
+    if end < size:
+        return OutputPage(data, "more", end)
     if number < latest:
-        return OutputPage(data, "next")
-    return OutputPage(data, "none" if stored.lifecycle.state.final else "more")
+        return OutputPage(data, "next", end)
+    return OutputPage(data, "none" if stored.lifecycle.state.final else "more", end)

@@ -185,6 +185,7 @@ output = Table(
     _key("attempt", Int),
     _key("end_offset", Int),
     _required("data", sa.LargeBinary),
+    _required("switches", Text, ""),  # as in Printed, with spaces between them
 )
 
 # One upload, or what one attempt has stored. It has its digest or its container once it is whole.

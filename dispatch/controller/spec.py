@@ -257,11 +257,8 @@ class Spec:
         first, last = map(int, self.array.split("-"))
         return range(first, last + 1)
 
-    def container(
-        self, uuid: str, created_at: datetime, number: int = 0, team: str = ""
-    ) -> Container:
-        """What the scheduler needs."""
-        request = Request(
+    def request(self, team: str) -> Request:
+        return Request(
             millicores=round(self.vcpus * 1000),
             ram=self.ram,
             scratch=self.scratch,
@@ -273,6 +270,12 @@ class Spec:
             service=service_key(team, self.replica["service"]) if self.replica else "",
             compact=bool(self.replica and self.replica["compact"]),
         )
+
+    def container(
+        self, uuid: str, created_at: datetime, number: int = 0, team: str = ""
+    ) -> Container:
+        """What the scheduler needs."""
+        request = self.request(team)
         batch, kind = sys.intern(self.batch), sys.intern(self._kind())
         services = tuple({sys.intern(service_of(it)): None for it in self.addresses})
         return Container(

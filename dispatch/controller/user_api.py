@@ -27,6 +27,7 @@ from dispatch.controller.http import Call, Route, reply
 from dispatch.controller.notifier import ChangeNotifier
 from dispatch.controller.spec import MAX_NAME, Name
 from dispatch.controller.sql import Condition, Query, among
+from dispatch.model.printed import Stream
 
 BASE = "/dispatch/v1"
 CHUNK = 2**14  # bytes of a submission that are checked before other tasks get a turn
@@ -46,6 +47,11 @@ class Selection(BaseModel):
     # For going through a large batch in several requests.
     limit: int | None = Field(None, gt=0)
     cursor: str = ""
+
+
+class OutputPart(BaseModel):
+    stream: Stream | None = None
+    until: int | None = Field(None, ge=0)
 
 
 class Action:
@@ -115,22 +121,28 @@ class UserApi:
 
         uuids = await self._database.write(store)
         call.note(Containers=submission.count, First=uuids.pattern % uuids.ids.start, Batch=batch)
-        return reply({"uuids": await uuids.listed()})
+        warnings = {"warnings": it} if (it := submission.warnings(call.settings)) else {}
+        return reply({"uuids": await uuids.listed(), **warnings})
 
     async def output(self, call: Call) -> web.Response:
         attempt = call.count("attempt") if "attempt" in call.params else None
         offset = call.count("offset")
-        query = partial(attempts.read_output, uuid=call.uuid, number=attempt, offset=offset)
+        part = OutputPart.model_validate(call.params).model_dump()
+        query = partial(attempts.read_output, uuid=call.uuid, number=attempt, offset=offset, **part)
         page = await self._notifier.poll(
             call.uuid,
             call.wait,
             partial(self._database.read, query),
-            enough=lambda page: page != (b"", "more"),
+            enough=lambda page: page.end > offset or page.then != "more",
         )
         return web.Response(
             body=page.data,
             content_type="application/octet-stream",
-            headers={"X-Dispatch-Then": page.then, "X-Content-Type-Options": "nosniff"},
+            headers={
+                "X-Dispatch-Then": page.then,
+                "X-Dispatch-Offset": str(page.end),
+                "X-Content-Type-Options": "nosniff",
+            },
         )
 
     async def cancel(self, call: Call) -> web.Response:

@@ -83,6 +83,7 @@ class Progress:
     output: bytes = field(default=b"", repr=False)
     ending: Ending | None = None  # sent with the last chunk of output
     image_digest: str = ""  # of the image that it runs, once that is known
+    switches: tuple[int, ...] = ()  # those of `output`, as in Printed
 
 
 class Receipt(NamedTuple):

@@ -9,6 +9,7 @@ from typing import Protocol
 
 from dispatch.model.cloud import Price, Vm
 from dispatch.model.container import Attempt, Ending, ExecutorRun, Job
+from dispatch.model.printed import Printed
 from dispatch.model.resources import Claim, InstanceType, Request
 
 
@@ -144,7 +145,7 @@ class Host(Protocol):
     async def stop(self, attempt: Attempt) -> None:
         """Asks it to end, without waiting. Our runner then never starts it, if it has not yet."""
 
-    async def output(self, attempt: Attempt, offset: int) -> bytes:
+    async def output(self, attempt: Attempt, offset: int) -> Printed:
         """The next piece of its output; empty if there is no more yet."""
 
     async def send_input(self, attempt: Attempt, number: int, offset: int, piece: bytes) -> None:

@@ -42,6 +42,19 @@ class Chooser:
             shape = self._shapes[key] = self._with_types(shape, request)
         return shape
 
+    def why_never(self, request: Request) -> str:
+        """What keeps it from running even on an empty pool; blank if nothing does."""
+        shape, cap = self.choose(request), self._settings.dispatch.max_price_per_hour
+        if shape.error:
+            return f"{shape.error}. It will be cancelled"
+        cheapest = shape.types.eligible[0]
+        if cap and cheapest.price > cap:
+            return (
+                f"the cheapest type that fits, {cheapest.name}, costs ${cheapest.price:g} an hour, "
+                f"which is above MaxPricePerHour (${cap:g}). It will wait until that is raised"
+            )
+        return ""
+
     def _ram(self, request: Request) -> int:
         containers = self._settings.containers
         ram = request.ram + request.keep_cache_ram + containers.reserve_extra_ram
@@ -76,6 +89,9 @@ class Chooser:
             (self._distance(shape, request, it) for it in self._types),
             key=lambda candidate: candidate[0],
         )
+        large = next((it for it in self._types if self._capacities[it.name].holds(shape)), nearest)
+        if large is not nearest:
+            lacks[-1] += f"; {large.name} is large enough, but {next(_mismatches(request, large))}"
         return (
             f"no instance type fits {_describe(shape, request)}; "
             f"the nearest, {nearest.name}, {' and '.join(lacks)}"

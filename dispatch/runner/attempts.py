@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import base64
 import os
 import time
 from collections import deque
@@ -12,8 +13,9 @@ from pathlib import Path
 
 from . import record, staging
 from .daemon_files import describe_all
-from .detach import OUTPUT, StatusFifos, open_fifo, start_supervisor, wake
+from .detach import ERRORS, OUTPUT, StatusFifos, open_fifo, start_supervisor, wake
 from .files import append_line, read, remove_tree, size_of
+from .output import SWITCHES, read_switches
 from .processes import BOOT, Identity
 from .record import Ending, Record
 from .supervisor import supervise
@@ -92,7 +94,7 @@ class Attempts:
         self._known: dict[str, tuple[Record, int]] = {}
         self._unwatched: set[str] = set()
         self._orphans: dict[int, str] = {}  # first processes whose supervisors have died, by pid
-        self._pipes: dict[str, int] = {}
+        self._pipes: dict[Path, int] = {}
         for directory in entries(vm.attempts, ATTEMPT_NAME):
             if directory.name in self._tombstones:  # its collection was cut short
                 remove_tree(directory)
@@ -153,8 +155,10 @@ class Attempts:
         wake(self._vm.attempts / name)
         self._refresh(name)
 
-    def output(self, name: str, offset: int) -> bytes:
-        return self._piece(name, self._vm.output(name), offset)
+    def output(self, name: str, offset: int) -> Json:
+        data = self._piece(name, self._vm.output(name), offset)
+        switches = read_switches(self._vm.attempts / name / SWITCHES, offset, offset + len(data))
+        return {"data": base64.b64encode(data).decode(), "switches": switches}
 
     def parcel(self, name: str, offset: int) -> bytes:
         return self._piece(name, self._vm.attempts / name / staging.PARCEL, offset)
@@ -190,19 +194,21 @@ class Attempts:
 
     def _refresh(self, name: str) -> None:
         directory = self._vm.attempts / name
+        pipes = directory / OUTPUT, directory / ERRORS
         try:
             known = self._load_supervised(directory)
-            if name not in self._pipes and not known.exited:
-                # Held but never read: a FIFO loses unread output when its last holder dies.
-                self._pipes[name] = open_fifo(directory / OUTPUT, os.O_RDONLY | os.O_NONBLOCK)
+            for pipe in pipes:
+                if pipe not in self._pipes and not known.exited:
+                    # Held but never read: a FIFO loses unread output when its last holder dies.
+                    self._pipes[pipe] = open_fifo(pipe, os.O_RDONLY | os.O_NONBLOCK)
             self._unwatched.discard(name)
         except OSError:  # out of processes or inodes, perhaps; each probe tries again
             known = record.load(directory)
             self._unwatched.add(name)
         if known.exited:
             self._status_fifos.forget(directory)
-            if name in self._pipes:
-                os.close(self._pipes.pop(name))
+            for pipe in filter(self._pipes.__contains__, pipes):
+                os.close(self._pipes.pop(pipe))
             self._orphans = {pid: other for pid, other in self._orphans.items() if other != name}
             self._unwatched.discard(name)
         seen = (known, size_of(self._vm.output(name)))

@@ -137,7 +137,7 @@ class Container(Workload):
             held = [stack.enter_context(stream).fileno() for stream in streams]
             if running and self._engine.inspect(self._name).ended:
                 return  # Docker would keep the attachment open, for the container's next start
-            files = self.loop.output, self._notes_file, self._redirects
+            files = (self.loop.output, self.loop.errors), self._notes_file, self._redirects
             work = partial(relay, self._engine, attached, facts, *files)
             held += self._redirects.descriptors
             self.child = self.loop.fork(work, self.vm.crash_log, attached.fileno(), *held)

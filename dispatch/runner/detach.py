@@ -1,11 +1,11 @@
-"""Processes that outlive the session, and the three FIFOs that tie a supervisor to any session.
+"""Processes that outlive the session, and the four FIFOs that tie a supervisor to any session.
 
-The supervisor holds all three open.
+The supervisor holds all four open.
 
 control: the session writes a byte when it has changed one of the supervisor's files.
 status: the supervisor writes a byte when it has. End of file means that the supervisor has died.
-output: carries what the container prints. Its writers hold it open for reading too, so they never
-get SIGPIPE: a container outlives a killed supervisor, and the next one reads on where that stopped.
+output, errors: carry the container's two streams. Their writers hold them open for reading too, so
+they never get SIGPIPE: a container outlives a killed supervisor, and the next one reads on.
 """
 
 from __future__ import annotations
@@ -25,12 +25,14 @@ from .vm import Vm
 
 CRASH_BACKOFF = 2.0
 CONTROL, STATUS, OUTPUT = "bell", "pulse", "pipe"  # their file names, in format 1
+ERRORS = "errors"
 
 
 class Fifos(NamedTuple):
     control: int
     status: int
     output: int
+    errors: int
 
 
 def open_fifo(path: Path, flags: int) -> int:
@@ -71,7 +73,7 @@ def opened_fifos(directory: Path) -> Iterator[Fifos]:
     """The session opens the FIFOs and passes them on, so a new supervisor never seems dead."""
     held: list[int] = []
     try:
-        for name in (CONTROL, STATUS, OUTPUT):
+        for name in (CONTROL, STATUS, OUTPUT, ERRORS):
             held.append(open_fifo(directory / name, os.O_RDWR | os.O_NONBLOCK))
         yield Fifos(*held)
     finally:

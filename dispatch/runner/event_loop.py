@@ -13,12 +13,16 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from .detach import OUTPUT, Fifos, detach, drain
+from .detach import ERRORS, OUTPUT, Fifos, detach, drain
 from .output import Output, mark
 from .processes import Identity, become_subreaper, descendants, reap
 
 MAX_WAIT = 1.0
+# Each notice of new output costs the service a probe and a commit. So a container that prints all
+# the time has a few prompt ones, and after those one in each SLOW_NOTICES.
 OUTPUT_NOTIFY_INTERVAL = 0.2
+SLOW_NOTICES = 2.0
+PROMPT_NOTICES = 5
 
 
 class Child:
@@ -51,20 +55,29 @@ class EventLoop:
         self._unseen_events = False
         self._has_new_output = False
         self._notified_at = time.monotonic()
-        self.output = fifos.output
+        self._notices_paid_at = 0.0
+        self.output, self.errors = fifos.output, fifos.errors
         os.set_blocking(self.output, True)
-        self._reader = os.open(directory / OUTPUT, os.O_RDONLY | os.O_NONBLOCK)
+        os.set_blocking(self.errors, True)
+        self._readers = [
+            os.open(directory / it, os.O_RDONLY | os.O_NONBLOCK) for it in (OUTPUT, ERRORS)
+        ]
+        # Unlike poll, epoll tells which of the two was written to first.
+        self._arrivals = select.epoll()
+        for reader in self._readers:
+            self._arrivals.register(reader, select.EPOLLIN | select.EPOLLET)
         self._signals = become_subreaper()
         signal.signal(signal.SIGTERM, self._on_term)
         signal.pthread_sigmask(signal.SIG_SETMASK, ())
         self._poll = select.poll()
-        for descriptor in (self._reader, self._signals, fifos.control):
+        for descriptor in (*self._readers, self._signals, fifos.control):
             self._poll.register(descriptor, select.POLLIN)
 
     def close(self) -> None:
         """Closes the FIFOs, which tells the session that this supervisor has finished."""
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
-        for descriptor in (signal.set_wakeup_fd(-1), self._signals, self._reader, *self._fifos):
+        self._arrivals.close()
+        for descriptor in (signal.set_wakeup_fd(-1), self._signals, *self._readers, *self._fifos):
             os.close(descriptor)
 
     def _on_term(self, *_: object) -> None:
@@ -107,7 +120,9 @@ class EventLoop:
                 self._poll.register(self._pidfd, select.POLLIN)
 
     def _wait(self, timeout: float) -> set[int]:
-        timeout = min(timeout, OUTPUT_NOTIFY_INTERVAL if self._has_new_output else MAX_WAIT)
+        timeout = min(timeout, MAX_WAIT)
+        if self._has_new_output:
+            timeout = min(timeout, self._next_notice() - time.monotonic())
         ready = {descriptor for descriptor, _ in self._poll.poll(max(0, timeout) * 1000)}
         if self._pidfd in ready:
             self.wake_at_end_of(None)
@@ -117,11 +132,17 @@ class EventLoop:
         if self._signals in ready:
             drain(self._signals)
             self.childless = not reap(self._on_end)
-        if self._reader in ready:
+        if not ready.isdisjoint(self._readers):
             self.copy_output()
-        if self._has_new_output and time.monotonic() >= self._notified_at + OUTPUT_NOTIFY_INTERVAL:
+        self._has_new_output |= self._sink.catch_up()
+        if self._has_new_output and (now := time.monotonic()) >= self._next_notice():
+            self._notices_paid_at = max(self._notices_paid_at, now) + SLOW_NOTICES
             self.notify()
         return ready
+
+    def _next_notice(self) -> float:
+        affordable = self._notices_paid_at - (PROMPT_NOTICES - 1) * SLOW_NOTICES
+        return max(self._notified_at + OUTPUT_NOTIFY_INTERVAL, affordable)
 
     def pause(self, seconds: float, until: Callable[[], bool] = lambda: False) -> None:
         deadline = time.monotonic() + seconds
@@ -129,9 +150,12 @@ class EventLoop:
             self.wait(left)
 
     def copy_output(self) -> None:
-        with suppress(BlockingIOError):
-            self._sink.take(self._reader)
-            self._has_new_output = True
+        first = [reader for reader, _ in self._arrivals.poll(0)]
+        waiting = [reader for reader, _ in self._poll.poll(0) if reader in self._readers]
+        for reader in dict.fromkeys(it for it in (*first, *waiting) if it in waiting):
+            with suppress(BlockingIOError):
+                self._sink.take(reader, stderr=reader == self._readers[1])
+                self._has_new_output = True
 
     def mark(self, text: str) -> None:
         """Puts a notice of ours in the output, after all that has been printed so far."""
@@ -140,8 +164,8 @@ class EventLoop:
         self._has_new_output = True
 
     def fork(self, work: Callable[[], None], crash_log: Path, *keep: int) -> Child:
-        """Does `work` in a process that has only `output` and the descriptors in `keep`."""
-        return self._adopt(detach(work, crash_log, (self.output, *keep)))
+        """Does `work` in a process that has only our pipes and the descriptors in `keep`."""
+        return self._adopt(detach(work, crash_log, (self.output, self.errors, *keep)))
 
     def _adopt(self, pid: int) -> Child:
         self.childless = False
@@ -154,6 +178,7 @@ class EventLoop:
         environment: Mapping[str, str],
         cwd: Path,
         output: int,
+        errors: int,
         stdin: str = "",
     ) -> Child:
         os.chdir(cwd)
@@ -169,7 +194,7 @@ class EventLoop:
             file_actions=[
                 (os.POSIX_SPAWN_OPEN, 0, stdin or os.devnull, os.O_RDONLY, 0),
                 (os.POSIX_SPAWN_DUP2, output, 1),
-                (os.POSIX_SPAWN_DUP2, output, 2),
+                (os.POSIX_SPAWN_DUP2, errors, 2),
             ],
             setsid=True,
             setsigdef=(signal.SIGPIPE, signal.SIGXFSZ, signal.SIGHUP, signal.SIGINT),
@@ -185,7 +210,8 @@ class EventLoop:
     ) -> Result:
         """Runs a helper to its end, or kills it once `give_up()`."""
         with os.fdopen(os.memfd_create("helper"), "rb") as printed:
-            child = self.spawn(command, environment, cwd or self._directory, printed.fileno())
+            both = printed.fileno()
+            child = self.spawn(command, environment, cwd or self._directory, both, both)
             while child.status is None and not give_up():
                 self.wait(0.2)
             child.kill()

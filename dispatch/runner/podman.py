@@ -65,7 +65,8 @@ class Podman(Engine):
         address, late = f"unix:///proc/self/cwd/{SOCKET}", after(self.vm.engine_timeout)
         command = ["podman", "system", "service", f"--time={IDLE_SECONDS}", address]
         with os.fdopen(os.memfd_create("podman"), "rb") as printed:
-            service = loop.spawn(command, os.environ, self._directory, printed.fileno())
+            both = printed.fileno()
+            service = loop.spawn(command, os.environ, self._directory, both, both)
             while service.status is None and not late():
                 loop.wait(0.01)
                 with suppress(FileNotFoundError, ConnectionRefusedError):

@@ -88,6 +88,7 @@ class PlainProcess(Workload):
                 self._environment,
                 self._workdir,
                 self.loop.output,
+                self.loop.errors,
                 spec.get("stdin", ""),
             )
         except OSError as error:

@@ -147,7 +147,7 @@ class Session:
             return self._probe()
         name = checked(request["name"], DAEMON_NAME if op.endswith("daemon") else ATTEMPT_NAME)
         if op == "output":
-            return base64.b64encode(self._attempts.output(name, request["offset"])).decode()
+            return self._attempts.output(name, request["offset"])
         if op == "parcel":
             return base64.b64encode(self._attempts.parcel(name, request["offset"])).decode()
         if op == "input":

@@ -18,7 +18,7 @@ from .engines import await_stop, kill, make_workload
 from .event_loop import EventLoop
 from .files import flush, size_of
 from .health_check import HealthCheck
-from .output import CappedOutput
+from .output import HEAD, SWITCHES, TAIL, CappedOutput
 from .processes import BOOT, Identity
 from .record import Ending
 from .staging import SUCCEEDED, Staging
@@ -37,6 +37,10 @@ CORRUPT = Ending("vm_lost", None, "its record on the VM is corrupt")
 # Not vm_lost, which would repeat a command that has finished. Docker also uses 255 for this.
 ENDED_UNSEEN = Ending("exit", 255, STATUS_LOST.detail)
 NEVER_LAUNCHED = Ending("start_failed", None, "its supervisor was killed before it could start")
+OUTPUT_CUT = (
+    f"its output was cut between the first {HEAD >> 20}MiB and the last {TAIL >> 20}MiB: "
+    "write data to a file, and name that with --output"
+)
 
 
 def supervise(vm: Vm, directory: Path, spec: Json | None, fifos: Fifos) -> bool:
@@ -44,7 +48,7 @@ def supervise(vm: Vm, directory: Path, spec: Json | None, fifos: Fifos) -> bool:
 
     Returns whether this process is fit to supervise another attempt.
     """
-    output = CappedOutput(vm.output(directory.name))
+    output = CappedOutput(vm.output(directory.name), directory / SWITCHES)
     loop = EventLoop(directory, fifos, output)
     supervisor = Supervisor(vm, directory, loop, output)
     supervisor.conclude(supervisor.run(spec) if spec else supervisor.take_over())
@@ -239,12 +243,14 @@ class Supervisor:
         self._workload.remove()  # before the last of the output, which may need the room
         self._staging.remove()
         self._output.finish()
+        details = [ending.detail, OUTPUT_CUT if self._output.was_cut else ""]
         if self._output.lost:
-            loss = f"{self._output.lost} bytes of its output were lost to the VM's disk"
-            ending = ending._replace(detail="; ".join(filter(None, [ending.detail, loss])))
+            details.append(f"{self._output.lost} bytes of its output were lost to the VM's disk")
+        ending = ending._replace(detail="; ".join(filter(None, details)))
         seconds = time.monotonic() - self._record.accepted if self._record.boot == BOOT else 0.0
         if seconds >= FLUSH_AFTER:
             flush(self._vm.output(self._directory.name))
+            flush(self._directory / SWITCHES)
             flush(self._directory / "record")
         while not self._try_to_add(ending=ending, seconds=seconds) and not self._loop.terminated:
             self._loop.pause(1)

@@ -178,7 +178,7 @@ class CloudTest:
         await host.start(Launch(attempt, request, claim, self._type.price, Job(attempt, command)))
         timeout = Timeout("StartTimeout", self._settings.dispatch.start_timeout)
         ending = await self._steps.retry(lambda: _ending(host), timeout)
-        output = (await host.output(attempt, 0)).decode(errors="replace")[-500:]
+        output = (await host.output(attempt, 0)).data.decode(errors="replace")[-500:]
         await host.collect(attempt)
         if (ending.cause, ending.exit_code) != (Cause.EXIT, 0):
             raise Failed(ending.detail or f"exit status {ending.exit_code}: {output}")

@@ -10,6 +10,7 @@ from dispatch.model.cloud import BadRequest, Cloud, Order, Price, Vm
 from dispatch.model.container import Attempt, Container, State, Status
 from dispatch.model.controller import BuiltinController, Changes, Controller, ControllerRefused
 from dispatch.model.host import Daemon, Host, Launch, Report
+from dispatch.model.printed import Printed
 from dispatch.model.resources import InstanceType
 
 Would = Callable[[str], None]
@@ -114,7 +115,7 @@ class ReadOnlyHost:
     async def news(self) -> None:
         await self._host.news()
 
-    async def output(self, attempt: Attempt, offset: int) -> bytes:
+    async def output(self, attempt: Attempt, offset: int) -> Printed:
         return await self._host.output(attempt, offset)
 
     def close(self) -> None:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dispatch.model.cloud import Price
 from dispatch.model.container import Attempt
 from dispatch.model.host import Daemon, HostUnreachable, Launch, Report
+from dispatch.model.printed import Printed
 from dispatch.sim.machine import Machine
 
 CONNECT_TIMEOUT = 90.0
@@ -43,9 +44,9 @@ class MemoryHost:
     async def stop(self, attempt: Attempt) -> None:
         self._in_session().stop(attempt)
 
-    async def output(self, attempt: Attempt, offset: int) -> bytes:
+    async def output(self, attempt: Attempt, offset: int) -> Printed:
         task = self._in_session().tasks.get(attempt)
-        return task.output[offset : offset + OUTPUT_CHUNK] if task else b""
+        return Printed(task.output[offset : offset + OUTPUT_CHUNK] if task else b"")
 
     async def send_input(self, attempt: Attempt, number: int, offset: int, piece: bytes) -> None:
         self._in_session().receive(attempt, number, offset, piece)

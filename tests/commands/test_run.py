@@ -21,7 +21,7 @@ async def test_detach_prints_only_the_uuid_and_every_option_arrives(user, contro
     result = await user("run", *options.split(), "--detach", "--", "ls", "--help", "$(id) 'é'")
 
     record = await controller.record(await submitted(controller))
-    assert result.output == f"{record['uuid']}\n"
+    assert result.stdout == f"{record['uuid']}\n"
     gpu = record["runtime_constraints"].pop("gpu")
     assert (gpu["stack"], gpu["device_count"], gpu["vram"]) == ("rocm", 2, 8 * 10**9)
     assert record == record | {

@@ -28,7 +28,7 @@ YAML = "# two\n- command: [sleep, 1.10]\n  env: {V: no}\n- command: [é]\n  vcpu
 )
 async def test_a_file_reads_the_same_however_it_was_saved(user, controller, text):
     result = await user("submit", "-", "--batch", "a&b", input=text.encode())
-    first, second = [await controller.record(uuid) for uuid in result.output.splitlines()]
+    first, second = [await controller.record(uuid) for uuid in result.stdout.splitlines()]
     assert (first["command"], first["environment"]) == (["sleep", "1.10"], {"V": "no"})
     assert (second["command"], second["runtime_constraints"]["vcpus"]) == (["é"], 2)
     assert first["batch"] == second["batch"] == "a&b"
@@ -100,3 +100,23 @@ async def test_a_submission_whose_reply_is_lost_is_sent_again_and_taken_once(use
         result = await user("submit", "-", input=LINES.encode())
     assert len(replies) == 2
     assert result.stdout.split() == await controller.uuids()
+
+
+async def test_what_cannot_run_is_warned_of_at_once(user):
+    gpu = {"Stack": "cuda", "DeviceCount": 1}
+    types = {
+        "small": {"VCPUs": 2, "RAM": "8GiB", "Price": 0.1},
+        "large": {"VCPUs": 8, "RAM": "8GiB", "Price": 3},
+        "gpu": {"VCPUs": 64, "RAM": "8GiB", "Price": 9, "GPU": gpu},
+    }
+    lines = "".join(f'{{"command": ["true"], "vcpus": {it}}}\n' for it in (1, 8, 9))
+    async with user.serve(InstanceTypes=types, Dispatch={"MaxPricePerHour": 2}):
+        submitted = await user("submit", "-", input=lines)
+        detached = await user("run", "--detach", "--vcpus", 9, "true")
+
+    dear, unfit = submitted.stderr.splitlines()
+    assert (submitted.exit_code, len(submitted.stdout.split())) == (0, 3)
+    assert "line 2: the cheapest type that fits, large, costs $3" in dear
+    assert "line 3: no instance type fits 9 vCPUs" in unfit
+    assert "gpu is large enough, but is for cuda work only" in unfit
+    assert "warning: no instance type fits" in detached.stderr

@@ -193,11 +193,11 @@ async def test_a_result_is_kept_for_any_dispatcher_until_it_is_collected(connect
 
     assert (process.attempt, process.claim, process.started) == (work.attempt, work.claim, True)
     assert (process.ending.cause, process.ending.exit_code) == (Cause.EXIT, 3)
-    assert (process.output_size, await host.output(work.attempt, 2)) == (5, b"llo")
+    assert (process.output_size, (await host.output(work.attempt, 2)).data) == (5, b"llo")
     await host.collect(work.attempt)
     await host.collect(work.attempt)
     assert not (await host.probe()).processes
-    assert await host.output(work.attempt, 0) == b""
+    assert (await host.output(work.attempt, 0)).data == b""
     with pytest.raises(HostRefused):
         await host.start(work)
 

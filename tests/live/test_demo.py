@@ -63,6 +63,7 @@ def test_it_runs_its_batch_and_prints_the_bill(tmp_path):
         until(demo.has_ended, timeout=220)
 
         assert demo.process.returncode == 0, demo.printed()
+        assert "primes.txt: 78498 primes" in demo.printed()
         assert "1 failed" in demo.printed()
         assert "(as intended)" in demo.printed()
         assert "total" in demo.printed().partition("The bill")[2]

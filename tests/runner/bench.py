@@ -94,7 +94,7 @@ class Bench:
 
     async def output(self, attempt):
         whole = b""
-        while piece := await self.host.output(attempt, len(whole)):
+        while piece := (await self.host.output(attempt, len(whole))).data:
             whole += piece
         return whole.decode(errors="replace")
 

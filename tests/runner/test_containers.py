@@ -24,7 +24,7 @@ async def test_a_container_runs_is_reported_and_is_collected(vm):
     assert (process.claim, process.started, process.output_size) == (claim, True, 8)
     assert process.seconds > 0
     assert await vm.output(attempt) == "out\nerr\n"
-    assert await vm.host.output(attempt, 4) == b"err\n"
+    assert await vm.host.output(attempt, 4) == (b"err\n", (0,))
     assert not list(vm.state.rglob("junk"))
 
     await vm.host.collect(attempt)

@@ -66,7 +66,7 @@ def test_any_value_is_read_or_refused(key, value):
         with suppress(HostUnreachable):
             assert all(each.seconds >= 0 for each in read_report(reply).processes)
     with suppress(HostUnreachable):
-        assert isinstance(read_output(value), bytes)
+        assert isinstance(read_output({"data": value, "switches": [value]}).data, bytes)
 
 
 @given(st.lists(st.dictionaries(st.text(), st.text(), max_size=2), max_size=4), st.integers(1, 9))

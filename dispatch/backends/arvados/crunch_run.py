@@ -23,6 +23,7 @@ from dispatch.model.clock import Clock
 from dispatch.model.cloud import Price
 from dispatch.model.container import Attempt
 from dispatch.model.host import Daemon, Host, HostError, HostRefused, Launch, Process, Report
+from dispatch.model.printed import Printed
 from dispatch.model.resources import InstanceType
 
 log = structlog.get_logger()
@@ -167,9 +168,9 @@ class CrunchRunHost:
         else:
             self._stopped_one.set()
 
-    async def output(self, attempt: Attempt, offset: int) -> bytes:
+    async def output(self, attempt: Attempt, offset: int) -> Printed:
         """crunch-run sends its logs to Keep itself."""
-        return b""
+        return Printed()
 
     async def send_input(self, attempt: Attempt, number: int, offset: int, piece: bytes) -> None:
         raise HostRefused("crunch-run gets its inputs from Keep")

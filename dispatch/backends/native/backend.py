@@ -17,6 +17,7 @@ from dispatch.model.clock import Clock
 from dispatch.model.container import Attempt, Cause, Ending, State, Status
 from dispatch.model.controller import BuiltinController, ControllerError, Progress
 from dispatch.model.host import HostRefused, Launch
+from dispatch.model.printed import Printed
 from dispatch.model.turns import in_turns
 from dispatch.pool.instance import Run
 from dispatch.pool.pool import Pool
@@ -88,7 +89,8 @@ class NativeBackend(Backend):
             reported.inputs.add(number)
         while True:
             process, offset = run.process, reported.output_size
-            output = await _output(run, offset) if offset < process.output_size else b""
+            printed = await _output(run, offset) if offset < process.output_size else Printed()
+            output = printed.data
             is_last = not output or offset + len(output) >= process.output_size
             ending = _ending_of(run) if is_last and process.ending else None
             if ending and not output and offset < process.output_size:
@@ -97,10 +99,15 @@ class NativeBackend(Backend):
                 ending = await keep_outputs(self._controller, run, ending)
             # The controller ignores a report that would leave a gap, and its ending with it.
             at = offset if output else 0
-            charge, digest = charge_of(run), process.image_digest
-            stored = await self._send(
-                Progress(run.attempt, charge, process.started, at, output, ending, digest)
+            progress = Progress(
+                run.attempt, None, process.started, at, output, ending, switches=printed.switches
             )
+            # Accounts keeps the charge up to date between a start and an ending.
+            if ending or not (output and offset):
+                progress = replace(
+                    progress, charge=charge_of(run), image_digest=process.image_digest
+                )
+            stored = await self._send(progress)
             # A chunk that cannot be read, or that the controller will not take, is skipped.
             reported.output_size = stored if output and stored != offset else process.output_size
             if ending and stored >= at:
@@ -158,14 +165,14 @@ class NativeBackend(Backend):
         return output_size
 
 
-async def _output(run: Run, offset: int) -> bytes:
+async def _output(run: Run, offset: int) -> Printed:
     if not (run.on_vm and run.instance.host):
-        return b""
+        return Printed()
     try:
         return await run.instance.host.output(run.attempt, offset)
     except HostRefused as error:
         run.instance.log.warning("output is lost", ContainerUUID=run.uuid, error=str(error))
-        return b""
+        return Printed()
 
 
 def _ending_of(run: Run) -> Ending | None:

@@ -18,6 +18,7 @@ from dispatch.config.settings import Settings
 from dispatch.model.cloud import Price
 from dispatch.model.container import Attempt
 from dispatch.model.host import Daemon, HostError, HostRefused, HostUnreachable, Launch, Report
+from dispatch.model.printed import Printed
 from dispatch.model.resources import InstanceType
 from dispatch.runner.wire import ENGINE_GRACE, ENGINE_TIMEOUT, Json, decode
 
@@ -83,7 +84,7 @@ class RunnerHost:
     async def stop(self, attempt: Attempt) -> None:
         await self._ask("stop", messages.name_of(attempt))
 
-    async def output(self, attempt: Attempt, offset: int) -> bytes:
+    async def output(self, attempt: Attempt, offset: int) -> Printed:
         result = await self._ask("output", messages.name_of(attempt), offset=offset)
         return messages.read_output(result)
 
@@ -93,7 +94,7 @@ class RunnerHost:
 
     async def parcel(self, attempt: Attempt, offset: int) -> bytes:
         result = await self._ask("parcel", messages.name_of(attempt), offset=offset)
-        return messages.read_output(result)
+        return messages.read_bytes(result)
 
     async def collect(self, attempt: Attempt) -> None:
         await self._ask("collect", messages.name_of(attempt))

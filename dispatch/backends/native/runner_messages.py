@@ -23,6 +23,7 @@ from dispatch.model.host import (
     Process,
     Report,
 )
+from dispatch.model.printed import Printed
 from dispatch.model.resources import Claim
 from dispatch.model.text import printable
 from dispatch.runner.file_names import KEPT, service_of
@@ -151,7 +152,16 @@ def _mount_source(source: str) -> str:
     return str(path.relative_to(DIRECTORY) if path.is_relative_to(DIRECTORY) else path)
 
 
-def read_output(result: object) -> bytes:
+def read_output(result: object) -> Printed:
+    match result:
+        case {"data": encoded, "switches": list(switches)} if len(switches) <= 2 * OUTPUT_PIECE:
+            data = read_bytes(encoded)
+            if all(type(it) is int and 0 <= it <= len(data) for it in switches):
+                return Printed(data, tuple(sorted(switches)))
+    raise HostUnreachable("the runner sent output that cannot be read")
+
+
+def read_bytes(result: object) -> bytes:
     try:
         if isinstance(result, str) and len(result) <= 2 * OUTPUT_PIECE:
             return base64.b64decode(result, validate=True)

@@ -1,5 +1,6 @@
 """dispatch demo"""
 
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
@@ -11,9 +12,15 @@ if TYPE_CHECKING:
 
 
 @click.command()
+@click.option(
+    "--results",
+    metavar="DIR",
+    type=click.Path(file_okay=False, path_type=Path),
+    help="Save the pipeline's result there.",
+)
 @with_given_settings
-def demo(settings: "Settings") -> None:
-    """Run a mixed batch on loopback VMs, and print the bill.
+def demo(settings: "Settings", results: Path | None) -> None:
+    """Run a pipeline and other work on loopback VMs, and print the bill.
 
     It needs no cloud account and leaves nothing behind. Of --config it takes only InstanceTypes.
     """
@@ -21,4 +28,4 @@ def demo(settings: "Settings") -> None:
 
     from dispatch.cli.demo.run import run_demo
 
-    raise SystemExit(asyncio.run(run_demo(settings)))
+    raise SystemExit(asyncio.run(run_demo(settings, results)))

@@ -14,10 +14,11 @@ from rich.live import Live
 
 from dispatch.cli.cost import print_bill
 from dispatch.cli.demo import view
-from dispatch.cli.demo.batch import MEANT_TO_FAIL, RECORDS
+from dispatch.cli.demo.batch import LIMIT, MEANT_TO_FAIL, NUMBERS, RESULT, records
 from dispatch.cli.display import plain
+from dispatch.cli.progress import Counts
 from dispatch.cli.records import why_it_ended
-from dispatch.client import routes
+from dispatch.client import Client, Container, routes
 from dispatch.client.connection import Connection
 from dispatch.config.load import load_settings
 from dispatch.config.servable import check_servable
@@ -33,7 +34,7 @@ FRAMES_PER_LINE = 10  # where there is no terminal to draw on
 INTERRUPTED = 130
 
 
-async def run_demo(given: Settings) -> int:
+async def run_demo(given: Settings, results: Path | None) -> int:
     """Returns the exit status."""
     loop, interrupted = asyncio.get_running_loop(), asyncio.Event()
     for stop in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
@@ -45,12 +46,13 @@ async def run_demo(given: Settings) -> int:
         async with open_service(settings) as service:
             client = Connection([service.url], service.credentials.root_token)
             try:
-                await _run_batch(service, client, interrupted)
+                last = await _run_batch(service, client, Path(directory, NUMBERS), interrupted)
             finally:
                 await Teardown(service.dispatcher.cloud, say=lambda message: None).run()
             if interrupted.is_set():
                 click.echo("Interrupted. The VMs are destroyed.", err=True)
                 return INTERRUPTED
+            await asyncio.to_thread(_print_result_file, last, Path(directory), results)
             return await asyncio.to_thread(_print_results, client)
 
 
@@ -72,19 +74,24 @@ def _configure(directory: Path, given: Settings) -> Settings:
     return load_settings([path])
 
 
-async def _run_batch(service: Service, client: Connection, interrupted: asyncio.Event) -> None:
+async def _run_batch(
+    service: Service, client: Connection, numbers: Path, interrupted: asyncio.Event
+) -> Container:
+    """Returns the pipeline's last container."""
     dispatcher = service.dispatcher
+    numbers.write_text("".join(f"{number}\n" for number in range(2, LIMIT)))
+    user = Client(service.url, service.credentials.root_token)
+    containers = await asyncio.to_thread(user.submit_many, records(str(numbers)))
     click.echo(
-        f"Running {len(RECORDS)} containers on at most {MAX_INSTANCES} loopback VMs: SSH "
+        f"Running {len(containers)} containers on at most {MAX_INSTANCES} loopback VMs: SSH "
         "endpoints on this machine.\nThe processes are real; the VMs' sizes, GPUs and prices are "
         f"made up.\n{_dashboard_link(service)}\n"
     )
     async with asyncio.TaskGroup() as tasks:
         running = tasks.create_task(dispatcher.run(), name="dispatcher")
-        lines = "\n".join(map(json.dumps, RECORDS)).encode()
-        await asyncio.to_thread(routes.submit, client, lines, routes.new_key())
         await _watch(dispatcher, client, interrupted)
         running.cancel()
+    return containers[-1]
 
 
 def _dashboard_link(service: Service) -> str:
@@ -101,19 +108,33 @@ async def _watch(dispatcher: Dispatcher, client: Connection, interrupted: asynci
         while not interrupted.is_set():
             with suppress(TimeoutError):
                 await asyncio.wait_for(interrupted.wait(), FRAME)
+            counts = await asyncio.to_thread(_counts, client)
             if console.is_terminal:
-                live.update(view.picture(dispatcher, len(RECORDS)), refresh=True)
+                live.update(view.picture(dispatcher, counts), refresh=True)
             elif frame % FRAMES_PER_LINE == 0:
-                click.echo(view.summary(dispatcher, len(RECORDS)))
+                click.echo(view.summary(dispatcher, counts))
             frame += 1
             is_quiet = not dispatcher.pool.instances and not dispatcher.mirror.entries
-            if is_quiet and not await asyncio.to_thread(_unfinished, client):
+            if is_quiet and counts.ended == sum(counts):
                 break
-    click.echo(view.summary(dispatcher, len(RECORDS)))
+    click.echo(view.summary(dispatcher, await asyncio.to_thread(_counts, client)))
 
 
-def _unfinished(client: Connection) -> bool:
-    return bool(routes.page(client, [("state", "not in", routes.FINAL)], ["uuid"], limit=1))
+def _counts(client: Connection) -> Counts:
+    batches = map(Counts.of, client.get("/dispatch/v1/batches")["items"])
+    return Counts(*map(sum, zip(*batches, strict=True)))
+
+
+def _print_result_file(last: Container, temporary: Path, results: Path | None) -> None:
+    try:
+        written = last.get(results or temporary)
+    except OSError as error:
+        raise click.ClickException(f"cannot write in {results}: {error.strerror}") from None
+    for path in written:
+        click.echo(
+            f"\nA pipeline split the numbers below {LIMIT:,}, factored each part, and added up."
+        )
+        click.echo(f"Its result, {path if results else RESULT}: {path.read_text().strip()}")
 
 
 def _print_results(client: Connection) -> int:

@@ -7,23 +7,22 @@ from rich.table import Table
 from rich.text import Text
 
 from dispatch.cli.display import counted, dollars, plain
+from dispatch.cli.progress import Counts
 from dispatch.pool.instance import Instance
 from dispatch.scheduler.dispatcher import Dispatcher
 
 BAR = 16
-COLOURS = {"train": "magenta", "compress": "cyan", "hash": "green"}
+COLOURS = {"train": "magenta", "compress": "cyan", "primes": "green"}
 
 
-def summary(dispatcher: Dispatcher, total: int) -> str:
-    phases = Counter(map(dispatcher.scheduler.phase, dispatcher.mirror.entries))
-    waiting, live = phases["waiting"], phases.total()
+def summary(dispatcher: Dispatcher, counts: Counts) -> str:
     return (
-        f"{waiting} waiting, {live - waiting} running, {total - live} done; "
+        f"{counts.waiting} waiting, {counts.running} running, {counts.ended} done; "
         f"{counted(len(dispatcher.pool.instances), 'VM')}, {dollars(dispatcher.pool.spent())} spent"
     )
 
 
-def picture(dispatcher: Dispatcher, total: int) -> RenderableType:
+def picture(dispatcher: Dispatcher, counts: Counts) -> RenderableType:
     table = Table("VM", "TYPE", "STATE", "vCPUs", "GPUs", "CONTAINERS", box=None, pad_edge=False)
     for instance in dispatcher.pool.instances.values():
         gpus = instance.type.gpus.count
@@ -39,7 +38,7 @@ def picture(dispatcher: Dispatcher, total: int) -> RenderableType:
     waiting = (uuid for uuid in dispatcher.mirror.entries if scheduler.phase(uuid) == "waiting")
     reasons = Counter(filter(None, map(scheduler.explain, waiting)))
     lines = [Text(f"{count:3}  {plain(why)}", "dim") for why, count in reasons.most_common(3)]
-    return Group(table, "", Text(summary(dispatcher, total), "bold"), *lines)
+    return Group(table, "", Text(summary(dispatcher, counts), "bold"), *lines)
 
 
 def _bar(dispatcher: Dispatcher, instance: Instance) -> Text:
