@@ -31,6 +31,7 @@ class Record:
     revision: int = 0
     output: dict[int, bytes] = field(default_factory=dict)  # by attempt
     parcels: dict[int, bytes] = field(default_factory=dict)  # its kept outputs, likewise
+    dependents: list[str] = field(default_factory=list)  # those that read them
 
     @property
     def status(self) -> Status:
@@ -70,6 +71,14 @@ class MemoryController:
         record = Record(container, rules.Lifecycle(priority, retries), job)
         self.records[container.uuid] = record
         self._index(record)
+        for producer in (self.records[it.producer] for it in job.inputs):
+            producer.dependents.append(container.uuid)
+            unmet, failed = not producer.lifecycle.succeeded, producer.lifecycle.failed
+            self._update_dependent(container.uuid, unmet, failed, producer)
+
+    def _update_dependent(self, uuid: str, unmet: int, failed: int, producer: Record) -> None:
+        name = producer.container.uuid
+        self.change(uuid, rules.update_dependencies(self._lifecycle(uuid), unmet, failed, name))
 
     def change(self, uuid: str, lifecycle: rules.Lifecycle) -> Status:
         record = self.records[uuid]
@@ -77,8 +86,11 @@ class MemoryController:
             self._held.discard(uuid)
             if key := _queue_key(record):
                 del self._waiting[bisect_left(self._waiting, key)]
-            record.lifecycle = lifecycle
+            before, record.lifecycle = record.lifecycle, lifecycle
             self._index(record)
+            unmet, failed = before.succeeded - lifecycle.succeeded, lifecycle.failed - before.failed
+            for dependent in record.dependents:
+                self._update_dependent(dependent, unmet, failed, record)
         return record.status
 
     async def identity(self) -> str:
@@ -117,7 +129,8 @@ class MemoryController:
                 async with asyncio.timeout(self._poll_seconds):
                     await self._changed.wait()
         page = self._changes[start : start + PAGE]
-        records = (self.records[uuid] for uuid in dict.fromkeys(page))
+        changed = (self.records[uuid] for uuid in dict.fromkeys(page))
+        records = (it for it in changed if not it.lifecycle.unmet_dependencies)
         return Changes([(it.status, it.container) for it in records], str(start + len(page)))
 
     async def job(self, uuid: str) -> Job:
@@ -174,4 +187,5 @@ class MemoryController:
 def _queue_key(record: Record) -> tuple[int, str] | None:
     lifecycle = record.lifecycle
     waits = lifecycle.state is State.QUEUED and lifecycle.priority
-    return (-lifecycle.priority, record.container.uuid) if waits else None
+    is_ready = waits and not lifecycle.unmet_dependencies
+    return (-lifecycle.priority, record.container.uuid) if is_ready else None

@@ -43,6 +43,13 @@ def traits(seed):
 
 
 BUGS = {
+    "success is reported without the outputs": Bug(
+        NativeBackend.report,
+        "ending and process.transfer.parcel_size",
+        "False",
+        breaks=(11,),
+        needs=("standalone",),
+    ),
     "room is released on TERM": Bug(
         Instance.claims.fget,
         "if run.process.claim",

@@ -40,6 +40,7 @@ class Observer:
             self._lock_of[task] = self._sim.locks[_uuid(task)]
         elif event == "started":
             self._check_rerun(task)
+            self._check_inputs(task)
         elif event == "signalled":
             self._signalled_at[task] = now()
             has_cause = self._may_stop(_uuid(task)) or self._lost_its_lock(task)
@@ -49,6 +50,8 @@ class Observer:
 
     def on_state(self, uuid, before, after):
         self._check(before is not State.COMPLETE or after is State.QUEUED, 4, f"{uuid} was undone")
+        if after is State.COMPLETE and self._sim.scenario.standalone:
+            self._check_kept(uuid)
         if before.held and not after.held and not self._fits_nothing(uuid):
             self._check_release(uuid, before, after)
 
@@ -103,6 +106,18 @@ class Observer:
         may_retry = len(results) <= self._sim.work[uuid].retries
         all_failed = all(ending.exit_code for ending in results)
         self._check(may_retry and all_failed, 1, f"{uuid} was run again after it had ended")
+
+    def _check_inputs(self, task):
+        for number, given in enumerate(task.launch.job.inputs if task.launch.job else ()):
+            has_succeeded = self._sim.queue.records[given.producer].lifecycle.succeeded
+            is_whole = task.inputs[number] == self._sim.work[given.producer].program.parcel
+            self._check(has_succeeded and is_whole, 11, f"{_uuid(task)} ran without its input")
+
+    def _check_kept(self, uuid):
+        record = self._sim.queue.records[uuid]
+        kept = record.parcels.get(record.lifecycle.lock_count, b"")
+        is_whole = kept == self._sim.work[uuid].program.parcel
+        self._check(is_whole or record.lifecycle.failed, 11, f"{uuid} succeeded with no result")
 
     def _check_release(self, uuid, before, after):
         standalone, record = self._sim.scenario.standalone, self._sim.queue.records[uuid]

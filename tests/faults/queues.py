@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from dispatch.controller import rules
 from dispatch.model.container import Attempt, Container, Job, State, Status
 from dispatch.model.controller import ControllerRefused
+from dispatch.model.files import Input
 from dispatch.sim.controller import IDENTITY, MemoryController
 
 
@@ -16,12 +17,17 @@ class Builtin(MemoryController):
         super().__init__(settings)
         self.unfinished = {}
         self._watch = watch
+        self._producer = None
 
     def add(self, work):
         uuid = work.container.uuid
-        job = Job(Attempt(uuid, 0), ("work",), secrets=work.secrets)
+        reads = work.is_consumer and self._producer in self.records
+        inputs = (Input("it", f"from:{self._producer}/it"),) if reads else ()
+        job = Job(Attempt(uuid, 0), ("work",), secrets=work.secrets, inputs=inputs)
         self.submit(work.container, work.priority, work.retries, job)
-        self.unfinished[uuid] = self.records[uuid]
+        if not self.records[uuid].status.state.final:
+            self.unfinished[uuid] = self.records[uuid]
+        self._producer = uuid if work.program.parcel else self._producer
 
     def change(self, uuid, lifecycle):
         before = self.records[uuid].lifecycle.state

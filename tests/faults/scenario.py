@@ -1,5 +1,6 @@
 """What a seed picks before anything runs: the mode, the menu, the limits and the work."""
 
+from dataclasses import replace
 from itertools import count
 from random import Random
 from typing import NamedTuple
@@ -32,11 +33,13 @@ class Work(NamedTuple):
     priority: int
     retries: int = 0
     secrets: tuple[str, ...] = ()
+    is_consumer: bool = False  # it waits for the latest that has a result, and reads that
 
 
 class Scenario:
     def __init__(self, seed, standalone=False):
         self._rng = rng = Random(f"scenario {seed}")
+        self._files = Random(f"files {seed}")
         self._numbers = count(1)
         self.standalone = rng.random() < 0.5 or standalone
         self.storm_seconds = rng.choice([100, 200, 300])
@@ -77,7 +80,12 @@ class Scenario:
         program = Program(seconds, ending, output, seconds_to_stop=rng.choice([0, 10, 45, 90]))
         secrets = rng.choice([(), ("TOKEN",)])
         priority, retries = rng.choice([1, 500, 500, 900]), rng.choice([0, 1])
-        return Work(self.container(self._request()), program, priority, retries, secrets)
+        work = Work(self.container(self._request()), program, priority, retries, secrets)
+        if not self.standalone:
+            return work
+        parcel = self._files.randbytes(20) * self._files.choice([0, 0, 1, 15_000])
+        is_consumer = self._files.random() < 0.25
+        return work._replace(program=replace(program, parcel=parcel), is_consumer=is_consumer)
 
     def container(self, request):
         name = f"c{next(self._numbers):03}"

@@ -133,5 +133,6 @@ class CloudWire(Wire):
 
 class HostWire(Wire):
     peer, silence = "host", HostUnreachable
-    reads = ("boot", "probe", "output")
+    # A piece of an input cannot land late: the session that it was sent to would have been ended.
+    reads = ("boot", "probe", "output", "parcel", "send_input")
     writes = ("start", "stop", "collect", "run_daemon", "stop_daemon")
