@@ -107,7 +107,7 @@ def staging(megabytes: int, files: int) -> None:
             store.rclone("check", "--size-only", f"r:{BUCKET}/in", f"r:{BUCKET}/out")
             print(
                 f"{title}, in and out: {ours:.1f} s, and rclone alone {alone:.1f} s. Peak memory: "
-                f"{max(peaks):.0f} MB on the VM, {live.peak_megabytes(service):.0f} MB in the service"
+                f"{max(peaks):.0f} MB on the VM, {live.peak_megabytes(service):.0f} MB in serve"
             )
             met.append(live.verdict("To rclone's time", ours / alone, most=1.5))
     raise SystemExit(not all(met))
@@ -132,9 +132,7 @@ def output(program: str | None) -> None:
         cost("true", lines=1)
         (idle_cpu, idle_bytes), (cpu, written) = cost("true"), cost("printf '%079d\\n' $n")
     per_line = (cpu - idle_cpu) / LINES
-    print(
-        f"CPU a line: {per_line * 1000:.2f} ms, or {per_line / live.yardstick():.5f} yardsticks"
-    )
+    print(f"CPU a line: {per_line * 1000:.2f} ms, or {per_line / live.yardstick():.5f} yardsticks")
     print(f"Written for {LINES * 80 // 1000} kB of lines: {(written - idle_bytes) / 1e6:.2f} MB")
 
 

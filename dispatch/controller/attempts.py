@@ -1,14 +1,16 @@
 """What an attempt reports while it runs, and its output."""
 
+from datetime import datetime
 from typing import Literal, NamedTuple
 
 from sqlalchemy import Connection, bindparam, select
 
-from dispatch.controller import containers, costs, rules
+from dispatch.controller import containers, costs, records, rules
 from dispatch.controller.containers import Stored
 from dispatch.controller.database import Transaction
 from dispatch.controller.schema import attempts, output
 from dispatch.controller.sql import Statement
+from dispatch.model.container import State
 from dispatch.model.controller import Progress
 from dispatch.model.printed import Printed, Stream
 
@@ -55,6 +57,11 @@ def report(tx: Transaction, progress: Progress, limits: rules.Limits) -> tuple[S
     if progress.charge:
         costs.record(tx, [progress.charge])
     lifecycle = rules.report(stored.lifecycle, progress, limits)
+    if lifecycle.state is State.QUEUED and lifecycle.failures > stored.lifecycle.failures:
+        spec = records.load_spec(records.one(tx.sql, stored.uuid).spec)
+        if spec.retry_delay:
+            now = datetime.fromisoformat(tx.now).timestamp()
+            lifecycle = rules.delay_retry(lifecycle, spec.retry_delay, now)
     return containers.save(tx, stored, lifecycle, started=progress.started), size
 
 

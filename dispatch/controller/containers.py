@@ -37,7 +37,13 @@ class Stored(NamedTuple):
         life = self.lifecycle
         locked_by = lock_holder if life.state.held else None
         return Status(
-            self.uuid, life.state, life.priority, locked_by, life.lock_count, self.revision
+            self.uuid,
+            life.state,
+            life.priority,
+            locked_by,
+            life.lock_count,
+            self.revision,
+            not_before=life.not_before,
         )
 
 

@@ -36,6 +36,7 @@ class Row(NamedTuple):
     priority: int
     lock_count: int
     revision: int
+    not_before: float
     exit_code: int | None
     unmet_dependencies: int
     team: str
@@ -51,7 +52,7 @@ class Row(NamedTuple):
     spec: str
 
     def status(self, lock_holder: str) -> Status:
-        return status(self[1:6], lock_holder)
+        return status(self[1:7], lock_holder)
 
     def container(self) -> Container:
         return load_spec(self.spec).container(
@@ -61,9 +62,17 @@ class Row(NamedTuple):
 
 def status(columns: Sequence[Any], lock_holder: str) -> Status:
     """From the values of STATUS."""
-    uuid, state, priority, lock_count, revision = columns
+    uuid, state, priority, lock_count, revision, not_before = columns
     state = State(state)
-    return Status(uuid, state, priority, lock_holder if state.held else None, lock_count, revision)
+    return Status(
+        uuid,
+        state,
+        priority,
+        lock_holder if state.held else None,
+        lock_count,
+        revision,
+        not_before=not_before,
+    )
 
 
 def load_spec(stored: str) -> Spec:
@@ -79,7 +88,7 @@ _WITH_ARRAYS = containers.outerjoin(arrays, arrays.c.id == _c.array_id)
 _SPEC = func.coalesce(arrays.c.spec, _c.spec)
 _INDEX = case((_c.array_id.is_not(None), arrays.c.first_index + _c.id - _c.array_id))
 
-STATUS = select(*_c["uuid", "state", "priority", "lock_count", "revision"])
+STATUS = select(*_c["uuid", "state", "priority", "lock_count", "revision", "not_before"])
 # Narrow and order this, and pass what it finds to `page`.
 SEARCH = select(_c.id, func.length(_SPEC)).select_from(_WITH_ARRAYS)
 
@@ -104,7 +113,7 @@ _ATTEMPTS = Query(
 )
 
 FIELDS = [
-    *(name for name in Row._fields if name not in ("id", "error", "spec", "batch")),
+    *(name for name in Row._fields if name not in ("id", "not_before", "error", "spec", "batch")),
     *("locked_by_uuid", "runtime_status", "cost", "attempts"),
     *Spec().record(),
 ]

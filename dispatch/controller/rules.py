@@ -8,6 +8,7 @@ from typing import NamedTuple
 from dispatch.model.container import Cause, Ending, State
 from dispatch.model.controller import ControllerRefused, Progress
 
+MAX_RETRY_DELAY = 24 * 3600.0
 COMMAND_ENDED = (Cause.EXIT, Cause.SIGNAL, Cause.OUT_OF_MEMORY)
 CANCELLED_ON_REQUEST = Ending(Cause.CANCELLED, detail="cancelled on request")
 
@@ -32,6 +33,7 @@ class Lifecycle(NamedTuple):
     ending: Ending | None = None  # the latest: it stays while the container waits to run again
     unmet_dependencies: int = 0  # those that have not succeeded yet
     failed_dependencies: int = 0  # those of them that have failed
+    not_before: float = 0.0  # as in Status
 
     @property
     def priority(self) -> int:
@@ -60,7 +62,9 @@ def lock(lifecycle: Lifecycle) -> Lifecycle:
         )
     if lifecycle.unmet_dependencies:
         raise ControllerRefused("cannot lock a container that waits for another")
-    return lifecycle._replace(state=State.LOCKED, lock_count=lifecycle.lock_count + 1, ending=None)
+    return lifecycle._replace(
+        state=State.LOCKED, lock_count=lifecycle.lock_count + 1, ending=None, not_before=0.0
+    )
 
 
 def unlock(lifecycle: Lifecycle, limits: Limits) -> Lifecycle:
@@ -136,6 +140,12 @@ def report(lifecycle: Lifecycle, progress: Progress, limits: Limits) -> Lifecycl
     if progress.ending:
         return _end(lifecycle, progress.ending, limits)
     return lifecycle._replace(state=State.RUNNING) if progress.started else lifecycle
+
+
+def delay_retry(lifecycle: Lifecycle, first_delay: float, now: float) -> Lifecycle:
+    """For one that has just been queued again after a failure."""
+    delay = first_delay * 2 ** min(lifecycle.failures - 1, 30)
+    return lifecycle._replace(not_before=now + min(delay, max(first_delay, MAX_RETRY_DELAY)))
 
 
 def _end(lifecycle: Lifecycle, ending: Ending, limits: Limits) -> Lifecycle:

@@ -58,6 +58,7 @@ containers = Table(
     _required("failed_starts", Int, "0"),
     _required("unmet_dependencies", Int, "0"),
     _required("failed_dependencies", Int, "0"),
+    _required("not_before", Real, "0"),
     _required("error", Text, ""),
     Column("ending", Text),  # JSON: cause, exit_code, detail
     Column("exit_code", Int),

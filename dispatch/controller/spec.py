@@ -219,6 +219,9 @@ class Spec:
     retries: Whole = option(
         0, "N", "Run it again this often if it exits non-zero.", ge=0, le=10_000
     )
+    retry_delay: Duration | None = option(
+        None, "D", "Wait this long to retry, twice that next time."
+    )
     time_limit: Duration | None = option(None, "D", "Stop it after this long, such as 1h30m.")
     stop_timeout: Duration | None = option(None, "D", "The time between TERM and KILL.")
     avoid_stopping: bool = option(False, "", "Start beside no container that is stopping.")

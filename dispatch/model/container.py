@@ -38,6 +38,7 @@ class Status(NamedTuple):
     locked_by: str | None = None
     lock_count: int | None = None  # None where the reply does not say, as Arvados's to a lock
     revision: int = 0  # the built-in controller numbers every change; Arvados's are all 0
+    not_before: float = 0.0  # the end of its retry delay, in seconds since 1970
 
 
 @dataclass(frozen=True, slots=True)

@@ -2,6 +2,7 @@
 
 import asyncio
 from dataclasses import dataclass
+from datetime import UTC, datetime
 
 from dispatch.model.backoff import Backoff
 from dispatch.model.clock import Clock
@@ -42,6 +43,8 @@ class Backoffs:
         if entry.fault:
             return f"it will be cancelled unless the configuration changes: {entry.fault}"
         uuid, now = entry.status.uuid, self._clock.now()
+        if entry.status.not_before and (reason := self._retry_delay(entry, now)):
+            return reason
         outages = [*filter(None, map(self._outages.get, services_of(entry)))]
         # Two canaries that each need the other's service must not wait for one another.
         if outages and all(outage.canary != uuid for outage in outages):
@@ -50,6 +53,13 @@ class Backoffs:
             return outage.reason
         pause = self._starts.get(uuid)
         return pause.reason if pause and pause.active(now) else ""
+
+    def _retry_delay(self, entry: Entry, now: float) -> str:
+        due = datetime.fromtimestamp(entry.status.not_before, UTC)
+        if (left := (due - self._clock.wall()).total_seconds()) <= 0:
+            return ""
+        asyncio.get_running_loop().call_at(now + left + 1e-3, self._changes.add, entry.status.uuid)
+        return f"it failed, and its retry delay ends at {due:%Y-%m-%d %H:%M:%S} UTC"
 
     def may_operate(self, uuid: str) -> bool:
         pause = self._operations.get(uuid)

@@ -9,6 +9,7 @@ from subprocess import PIPE
 import pytest
 from aiohttp import web
 from click.testing import CliRunner
+from structlog.testing import capture_logs
 
 from dispatch.api.http import guarded, reply_items
 from dispatch.cli.main import main
@@ -79,6 +80,13 @@ class User:
 async def submitted(controller):
     [uuid] = await eventually(controller.uuids)
     return uuid
+
+
+@pytest.fixture(autouse=True)
+def quiet_controller():
+    """It runs in this process, and its log would otherwise be taken for a command's output."""
+    with capture_logs():
+        yield
 
 
 @pytest.fixture
