@@ -11,7 +11,7 @@ from sqlalchemy import Column, ForeignKey, Index, Table
 
 from dispatch.controller.sql import Int, Real, Text
 
-VERSION = 8
+VERSION = 9
 
 metadata = sa.MetaData()
 

@@ -5,8 +5,8 @@ from sqlalchemy import Column
 
 from dispatch.controller.sql import Real, Text
 
-revision = "8"
-down_revision = "7"
+revision = "9"
+down_revision = "8"
 
 
 def upgrade() -> None:
