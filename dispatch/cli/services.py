@@ -64,7 +64,7 @@ def _send(client: Connection, file: BinaryIO, restart: bool) -> Record:
 
     name = getattr(file, "name", "<stdin>")
     try:
-        document = Document(file.read(MAX_BYTES + 1), name)
+        document = Document(_as_yaml(file.read(MAX_BYTES + 1)), name)
     except ConfigError as error:
         raise BadServiceFile(*error.faults) from None
     if document.repeats:
@@ -90,6 +90,19 @@ def _send(client: Connection, file: BinaryIO, restart: bool) -> Record:
         if error.status != 400:
             raise
         raise BadServiceFile(*map(located, error.errors)) from None
+
+
+def _as_yaml(content: bytes) -> bytes:
+    """JSON is YAML already, but for the pair of escapes that it writes for an emoji."""
+    with suppress(ValueError, RecursionError):
+        json.loads(content)
+        escape = rb"(?i)\\\\|\\ud[89ab]..\\ud[c-f].."
+        return re.sub(
+            escape,
+            lambda it: json.dumps(json.loads(b'"%s"' % it[0]), ensure_ascii=False)[1:-1].encode(),
+            content,
+        )
+    return content
 
 
 def _wait(client: Connection, service: Record) -> None:

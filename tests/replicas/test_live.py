@@ -181,11 +181,19 @@ def test_a_faulty_file_is_refused_with_the_line_of_each_fault(serve):
         "\ufeffname: web\r\ncommand: [x]\r\nreplica: 3\r\nhealth:\r\n  http: /\r\n  interval: x\r\n"
     )
 
-    done = serve().command("deploy", "-", input=text, check=False)
+    service = serve()
+    done = service.command("deploy", "-", input=text, check=False)
 
     assert done.returncode == 2
     assert "line 3: replica: unknown field; did you mean replicas?" in done.stderr
     assert "line 6: health.interval: " in done.stderr
+
+    words = ["true", "\N{GRINNING FACE}", r"\ud83d\ude00"]  # JSON escapes these, as YAML does not
+    deploy(service, command=words)
+    assert (
+        service.record(service.until(lambda: web(service)["replicas"])[0]["uuid"])["command"]
+        == words
+    )
 
 
 def test_each_team_has_its_own_services(serve):
