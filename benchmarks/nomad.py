@@ -14,22 +14,36 @@ import subprocess
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from benchmarks.live import call, wait_for
 from benchmarks.stopwatch import AT_A_TIME, Figures, measure
+from tests.support.docker import Docker
 
 API = "http://127.0.0.1:4646/v1"
-MEGAHERTZ, MEGABYTES = 1000, 64  # of one task
+MEGAHERTZ, MEGABYTES = 1000, 256  # of one task
 DENIED = "env_aws,env_gce,env_azure,env_digitalocean,consul,vault"
 
 
-def measure_in_isolation(binary: Path) -> Figures:
+def admit_to(docker: Docker) -> str:
+    """Lets Nomad's user reach that dockerd. Returns an image that Nomad will not try to pull."""
+    socket = Path(docker.host.removeprefix("unix://"))
+    for path in (socket, socket.parent):
+        shutil.chown(path, "nobody")
+    image = docker.image.replace(":latest", ":1")
+    docker("tag", docker.image, image)
+    return image
+
+
+def measure_in_isolation(binary: Path, image: str) -> Figures:
+    """With an image it uses the `docker` driver, on $DOCKER_HOST, and otherwise `raw_exec`."""
     as_oneself = [] if os.geteuid() == 0 else ["--map-current-user", "--keep-caps"]
     # Nomad's helpers outlive it, but not the first process of their namespace.
     apart = ["--net", "--pid", "--mount-proc", "--kill-child"]
-    command = ["unshare", *apart, *as_oneself, sys.executable, "-m", __name__, binary.resolve()]
+    this = [sys.executable, "-m", __name__, binary.resolve(), image]
+    command = ["unshare", *apart, *as_oneself, *this]
     done = subprocess.run(command, stdout=subprocess.PIPE, cwd=Path(__file__).parents[1])
     if done.returncode:
         raise SystemExit("Nomad was not measured")
@@ -54,7 +68,17 @@ def _without_privileges(directory: Path) -> list[str]:
     return command
 
 
-def _config(directory: Path) -> dict:
+def _config(directory: Path, image: str) -> dict:
+    driver, options = "raw_exec", {"enabled": True}
+    if image:
+        driver, options = (
+            "docker",
+            {
+                "endpoint": os.environ["DOCKER_HOST"],
+                "volumes": {"enabled": True},
+                "gc": {"image": False},
+            },
+        )
     return {
         "data_dir": str(directory / "data"),
         "bind_addr": "127.0.0.1",
@@ -67,21 +91,21 @@ def _config(directory: Path) -> dict:
             "servers": ["127.0.0.1:4647"],
             "network_interface": "lo",
             "cpu_total_compute": AT_A_TIME * MEGAHERTZ,
-            "options": {"fingerprint.denylist": DENIED, "driver.allowlist": "raw_exec"},
+            "options": {"fingerprint.denylist": DENIED, "driver.allowlist": driver},
             # Tidying up is left until after the clock has stopped.
             "gc_max_allocs": 100_000,
             "gc_disk_usage_threshold": 100,
             "gc_inode_usage_threshold": 100,
         },
-        "plugin": {"raw_exec": {"config": {"enabled": True}}},
+        "plugin": {driver: {"config": options}},
     }
 
 
 @contextmanager
-def _agent(binary: Path, directory: Path) -> Iterator[None]:
+def _agent(binary: Path, directory: Path, image: str) -> Iterator[None]:
     _take_new_network()
     config, log = directory / "agent.json", directory / "agent.log"
-    config.write_text(json.dumps(_config(directory)))
+    config.write_text(json.dumps(_config(directory, image)))
     copy = shutil.copy(binary, directory)  # where its user can reach it
     with log.open("wb") as output:
         agent = subprocess.Popen(
@@ -105,11 +129,12 @@ def _agent(binary: Path, directory: Path) -> Iterator[None]:
         agent.wait()
 
 
-def _submit(command: list[str], count: int) -> None:
+def _submit(image: str, directory: Path, command: list[str], count: int) -> None:
+    inside = {"image": image, "init": True, "volumes": [f"{directory}:{directory}"]}
     task = {
         "Name": "task",
-        "Driver": "raw_exec",
-        "Config": {"command": command[0], "args": command[1:]},
+        "Driver": "docker" if image else "raw_exec",
+        "Config": {"command": command[0], "args": command[1:], **(inside if image else {})},
         "Resources": {"CPU": MEGAHERTZ, "MemoryMB": MEGABYTES},
     }
     group = {"Name": "group", "Count": count, "Tasks": [task]}
@@ -121,6 +146,10 @@ def _is_idle() -> bool:
     return all(job["Status"] == "dead" for job in json.loads(call(f"{API}/jobs", token="")))
 
 
+def _main(binary: str, image: str) -> None:
+    with TemporaryDirectory(prefix="nomad-") as name, _agent(Path(binary), Path(name), image):
+        print(json.dumps(measure(partial(_submit, image, Path(name)), _is_idle, Path(name))))
+
+
 if __name__ == "__main__":
-    with TemporaryDirectory(prefix="nomad-") as name, _agent(Path(sys.argv[1]), Path(name)):
-        print(json.dumps(measure(_submit, _is_idle, Path(name))))
+    _main(*sys.argv[1:])

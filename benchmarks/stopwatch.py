@@ -1,4 +1,4 @@
-"""Times any scheduler from outside, by the moments that its processes write down."""
+"""Times any scheduler from outside, by when its processes last wrote to a file."""
 
 import shlex
 import time
@@ -26,20 +26,20 @@ class Figures(NamedTuple):
 
 def measure(submit: Submit, is_idle: Callable[[], bool], directory: Path) -> Figures:
     """Medians. `directory` is one that the processes may write in."""
-    moments, rng = directory / "moments", Random(0)
+    marks, rng = directory / "marks", Random(0)
 
     def seconds_until_all_ran(count: int) -> float:
         wait_for(is_idle, "the earlier work to end", pause=0.2)
         time.sleep(rng.uniform(0.3, 0.8))  # so as not to fall in step with any of its timers
-        moments.unlink(missing_ok=True)
+        marks.unlink(missing_ok=True)
         submitted = time.time()
-        submit(["/bin/sh", "-c", f"date +%s.%N >> {shlex.quote(str(moments))}"], count)
+        submit(["/bin/sh", "-c", f"echo >> {shlex.quote(str(marks))}"], count)
         wait_for(
-            lambda: moments.exists() and moments.read_text().count("\n") >= count,
+            lambda: marks.exists() and marks.stat().st_size >= count,
             f"{count} processes to run",
             pause=0.1,
         )
-        return max(map(float, moments.read_text().split())) - submitted
+        return marks.stat().st_mtime - submitted
 
     seconds_until_all_ran(WARM_UP)
     to_start = median(seconds_until_all_ran(1) for _ in range(SINGLES))
