@@ -79,6 +79,7 @@ class Fleet:
         self.closed: Counter[str] = Counter()  # by reason
         self.idle: dict[int, InstanceView] = {}
         self.unsent: dict[int, InstanceView] = {}
+        self.coming: dict[int, InstanceView] = {}
         self.leaving: dict[int, InstanceView] = {}
         self.supervising: dict[int, InstanceView] = {}
         self.pinned: dict[int, InstanceView] = {}  # those that have a tenant that lasts
@@ -158,6 +159,8 @@ class Fleet:
             yield self.idle
         if view.unsent:
             yield self.unsent
+        if view.availability is Availability.COMING:
+            yield self.coming
         if view.availability is Availability.LEAVING:
             yield self.leaving
         if any(tenant.shape.supervisor for tenant in view.tenants):

@@ -31,6 +31,7 @@ RECONCILED_AT_ONCE = 1000  # between which other tasks get their turn
 # These keep a pass short, and the calls that it makes from timing out behind one another.
 MAX_LOCKS_UNDER_WAY = 200
 MAX_UNSENT_ORDERS = 200
+MAX_BOOTING = 1000
 MAX_ACTIONS = MAX_LOCKS_UNDER_WAY + MAX_UNSENT_ORDERS
 
 # Waits between a wake-up and the pass, so that more changes can gather. It is given the
@@ -214,10 +215,8 @@ class Scheduler:
             allowances.append(
                 Allowance(settings.instance_types, 1 - len(fleet.views), locks.reason)
             )
-        backlog = f"{MAX_UNSENT_ORDERS} orders already wait their turn to be sent to the cloud"
-        allowances.append(
-            Allowance(settings.instance_types, MAX_UNSENT_ORDERS - len(fleet.unsent), backlog)
-        )
+        more = min(MAX_UNSENT_ORDERS - len(fleet.unsent), MAX_BOOTING - len(fleet.coming))
+        allowances.append(Allowance(settings.instance_types, more, "many are already on their way"))
         return Snapshot(
             now,
             self.pending,
