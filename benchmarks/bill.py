@@ -1,29 +1,44 @@
 """pack's bill and waits against the baseline's, as a Markdown table.
 
 python -m benchmarks.bill --patience 0s --patience 2m WORKLOAD.csv...
-python -m benchmarks.bill --seed 7    # one made-up workload of each family
+python -m benchmarks.bill TRACE.txt...    # Nextflow traces are also played with RightSize
+python -m benchmarks.bill --seed 7        # one made-up workload of each family
 """
 
-import json
-import subprocess
-import sys
-from concurrent.futures import ThreadPoolExecutor
+from collections import defaultdict
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
-from tempfile import TemporaryDirectory
+from statistics import geometric_mean
 
 import click
 
 from benchmarks import workloads
 from dispatch.config.load import load_settings
+from dispatch.model.units import parse_duration
+from dispatch.sim.menu import with_menu
+from dispatch.sim.simulation import simulate
+from dispatch.sim.workload import Row, WorkloadError, read_workload
 
-MENU = Path(__file__).parent.parent / "examples" / "aws-menu.yml"
-HEADING = ("Workload", "Policy", "Bill", "Ratio", "Mean wait", "p95", "Longest")
+HEADING = ("Workload", "Policy", "Bill", "Ratio", "Mean wait", "p95", "Longest", "Run time")
+LEARN_FROM_EVERY = 5
 
 
-def simulate(workload: Path, configs: list[Path], policy: str) -> dict:
-    options = [f"--config={config}" for config in configs]
-    command = [sys.executable, "-m", "dispatch", "simulate", str(workload), *options]
-    return json.loads(subprocess.check_output([*command, "--policy", policy, "--json"]))
+def play(rows: list[Row], menu: Path | None, lessons: list[Row], keys: dict) -> dict:
+    settings = load_settings([menu]) if menu else with_menu(load_settings([]))
+    return simulate(rows, settings.with_dispatch(**keys), learn_from=lessons).figures()
+
+
+def variants(rows: list[Row], patiences: list[str]):
+    """Each one's name, the rows that it learns from, and its keys of the Dispatch section."""
+    yield "arvados", [], {"policy": "arvados", "right_size": False}
+    for patience in patiences:
+        name = f"pack, Patience {patience}"
+        keys = {"policy": "pack", "patience": parse_duration(patience)}
+        yield name, [], keys | {"right_size": False}
+        if any(row.peak_ram for row in rows):
+            keys |= {"right_size": True}
+            yield f"{name}, RightSize", [], keys
+            yield f"{name}, RightSize, learned", rows[::LEARN_FROM_EVERY], keys
 
 
 def print_row(*cells: object) -> None:
@@ -32,35 +47,39 @@ def print_row(*cells: object) -> None:
 
 @click.command()
 @click.argument("files", nargs=-1, type=click.Path(exists=True, path_type=Path))
-@click.option("--menu", default=MENU, type=click.Path(exists=True, path_type=Path))
+@click.option("--menu", type=click.Path(exists=True, path_type=Path), help="[default: EC2's]")
 @click.option("--patience", "patiences", multiple=True, default=["0s"])
 @click.option("--seed", "seeds", multiple=True, type=int, help="Add made-up workloads.")
 @click.option("--jobs", default=2, show_default=True)
 def main(files, menu, patiences, seeds, jobs) -> None:
-    with TemporaryDirectory() as directory, ThreadPoolExecutor(jobs) as pool:
-        files = list(files)
-        for family, seed in ((family, seed) for family in workloads.FAMILIES for seed in seeds):
-            files.append(Path(directory, f"{family}-{seed}.csv"))
-            with files[-1].open("w") as file:
-                workloads.write(workloads.generate(family, seed), file)
-        variants = {"arvados": ([menu], "arvados")}
-        for patience in patiences:
-            config = Path(directory, f"{patience}.yml")
-            cluster = {load_settings([menu]).cluster_id: {"Dispatch": {"Patience": patience}}}
-            config.write_text(json.dumps({"Clusters": cluster}))
-            variants[f"pack, Patience {patience}"] = [menu, config], "pack"
-        runs = {
-            (file, name): pool.submit(simulate, file, *variant)
-            for file in files
-            for name, variant in variants.items()
-        }
+    try:
+        named = [(file.stem, read_workload(file)) for file in files]
+    except WorkloadError as error:
+        raise click.UsageError(str(error)) from None
+    for family in workloads.FAMILIES:
+        named += [(f"{family}-{seed}", workloads.generate(family, seed)) for seed in seeds]
+    ratios = defaultdict(list)
+    with ProcessPoolExecutor(jobs) as pool:
+        runs = [
+            (title, name, pool.submit(play, rows, menu, lessons, keys))
+            for title, rows in named
+            for name, lessons, keys in variants(rows, patiences)
+        ]
         print_row(*HEADING)
         print("|---" * len(HEADING) + "|")
-        for (file, name), run in runs.items():
-            bill, wait = run.result()["bill"], run.result()["wait"]
-            ratio = bill / runs[file, "arvados"].result()["bill"]
+        for title, name, run in runs:
+            figures = run.result()
+            if name == "arvados":
+                baseline = figures
+            bill, wait = figures["bill"], figures["wait"]
+            ratios[name].append(bill / baseline["bill"])
             waits = f"{wait['mean']:.1f}", wait["p95"], wait["max"]
-            print_row(file.stem, name, f"${bill:.2f}", f"{ratio:.3f}", *waits)
+            longer = f"{figures['run_seconds'] / baseline['run_seconds'] - 1:+.1%}"
+            print_row(title, name, f"${bill:.2f}", f"{ratios[name][-1]:.3f}", *waits, longer)
+    for name, each in ratios.items():
+        print_row(
+            f"geometric mean of {len(each)}", name, "", f"{geometric_mean(each):.3f}", *" " * 4
+        )
 
 
 if __name__ == "__main__":

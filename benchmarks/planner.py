@@ -17,7 +17,6 @@ from tempfile import TemporaryDirectory
 import click
 
 from benchmarks import workloads
-from benchmarks.bill import MENU
 from dispatch.backends.native.backend import NativeBackend
 from dispatch.config.load import parse_settings
 from dispatch.model.container import Container
@@ -111,7 +110,7 @@ def cost_of_simulating(directory: str, rows) -> tuple[float, float]:
     path = Path(directory, "workload.csv")
     with path.open("w") as file:
         workloads.write(rows, file)
-    command = [sys.executable, "-m", "dispatch", "simulate", path, "--config", MENU, "--json"]
+    command = [sys.executable, "-m", "dispatch", "simulate", path, "--json"]
     with subprocess.Popen(command, stdout=subprocess.DEVNULL) as process:
         _, status, usage = os.wait4(process.pid, 0)
     assert status == 0

@@ -12,9 +12,10 @@ from unittest.mock import patch
 
 import click
 
-from benchmarks.bill import MENU, print_row
+from benchmarks.bill import print_row
 from dispatch.config.load import load_settings
 from dispatch.placement import pack
+from dispatch.sim.menu import with_menu
 from dispatch.sim.simulation import simulate
 from dispatch.sim.workload import read_workload
 
@@ -27,9 +28,7 @@ PARAMETERS = [name for name in vars(pack) if name.isupper() and name not in NOT_
 
 @cache
 def settings_for(policy: str):
-    settings = load_settings([MENU])
-    section = settings.dispatch.model_copy(update={"policy": policy})
-    return settings.model_copy(update={"dispatch": section})
+    return with_menu(load_settings([])).with_dispatch(policy=policy)
 
 
 def play(file: Path, policy: str, boot: int = 60, jitter: int = 0, changed=()) -> tuple:

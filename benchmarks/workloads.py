@@ -157,8 +157,11 @@ def generate(family: str, seed: int, hours: float = 3) -> list[Row]:
     return sorted(rows, key=lambda it: it.submit_s)
 
 
+COLUMNS = Row._fields.index("peak_ram")  # made-up rows do not say what they used
+
+
 def write(rows: list[Row], file: TextIO) -> None:
-    csv.writer(file, lineterminator="\n").writerows([Row._fields, *rows])
+    csv.writer(file, lineterminator="\n").writerows(it[:COLUMNS] for it in (Row._fields, *rows))
 
 
 @click.command()

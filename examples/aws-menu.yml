@@ -4,7 +4,7 @@ Clusters:
   zzzzz:
     Containers:
       CloudVMs:
-        MaxInstances: 0
+        MaxInstances: 64 # Dispatch.MaxPricePerHour caps the dollars too
     InstanceTypes:
       c6i_large: {ProviderType: c6i.large, VCPUs: 2, RAM: 4GiB, IncludedScratch: 100GB, Price: 0.085}
       c6i_xlarge: {ProviderType: c6i.xlarge, VCPUs: 4, RAM: 8GiB, IncludedScratch: 200GB, Price: 0.17}

@@ -25,6 +25,7 @@ ERROR_KINDS = {
 def own_metrics(dispatcher: Dispatcher, lag: Durations) -> list[Family]:
     families = [
         *_use(dispatcher.pool),
+        *_measured_use(dispatcher.pool),
         *_containers(dispatcher),
         *_teams(dispatcher),
         *_daemons(dispatcher.pool),
@@ -62,6 +63,24 @@ def _use(pool: Pool) -> Iterator[Family]:
         utilisation(pool),
         ("resource",),
     )
+
+
+def _measured_use(pool: Pool) -> Iterator[Family]:
+    running = [run.process for runs in pool.runs.values() for run in runs if run.alive]
+    for name, what in (("ram", "RAM"), ("scratch", "scratch"), ("vram", "GPU memory")):
+        yield Family(
+            "gauge",
+            f"containers_peak_{name}_bytes",
+            f"The most {what} that each running container has used, summed.",
+            sum(getattr(process.use, f"peak_{name}") or 0 for process in running),
+        )
+    for name in ("cpu_seconds", "gpu_seconds"):
+        yield Family(
+            "counter",
+            f"containers_{name}_total",
+            f"The {name[:3].upper()} time that containers used, counted when they end.",
+            pool.stats.ended_use[name],
+        )
 
 
 def _containers(dispatcher: Dispatcher) -> Iterator[Family]:
@@ -112,6 +131,8 @@ def _troubles(dispatcher: Dispatcher) -> Iterator[Family]:
         errors[next(kinds, "other")] += count
     yield Family("counter", "cloud_errors_total", "Failed calls to the cloud.", errors, ("kind",))
     pool = dispatcher.pool
+    notices = pool.stats.spot_notices
+    yield Family("counter", "spot_notices_total", "Notices that a spot VM will be taken.", notices)
     troubles = pool.offerings.troubles(dispatcher.clock.now(), pool.fleet.types)
     available = dispatcher.settings.instance_types.keys() - {name for _, name, _ in troubles}
     yield Family(

@@ -37,6 +37,7 @@ WORKLOAD_FIELDS = (
 WORKLOAD_COLUMNS = (
     *("submit_s", "runtime_s", "vcpus", "ram_bytes", "scratch_bytes", "gpus", "priority", "kind"),
 )
+USE_COLUMNS = ("peak_ram", "cpu_seconds", "peak_scratch", "peak_vram", "gpu_seconds")
 NAME_WIDTH = 32
 MAX_CAUSES_SHOWN = 5
 
@@ -176,7 +177,7 @@ def _print_items(records: Iterable[Record]) -> None:
 
 def _print_workload(records: Iterable[Record]) -> None:
     writer = csv.writer(click.open_file("-", "w", encoding="utf-8"), lineterminator="\n")
-    writer.writerow(WORKLOAD_COLUMNS)
+    writer.writerow(WORKLOAD_COLUMNS + USE_COLUMNS)
     start = None
     for record in records:
         runs = [each for each in record["attempts"] if each["started_at"] and each["ending"]]
@@ -195,5 +196,6 @@ def _print_workload(records: Iterable[Record]) -> None:
                 record["submitted_priority"],
                 # A spreadsheet would run it as a formula.
                 f"'{kind}" if kind.lstrip().startswith(("=", "+", "-", "@")) else kind,
+                *(runs[-1][name] for name in USE_COLUMNS),
             ]
         )

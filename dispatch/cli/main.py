@@ -29,6 +29,7 @@ COMMANDS: dict[str, str] = {
     "cost": "cost",
     "budget": "teams",
     "token": "teams",
+    "sizes": "sizes",
     "instances": "instances",
     "ssh": "terminal",
     "hold": "instances",

@@ -41,7 +41,18 @@ def show(settings: "Settings", uuid: str, as_json: bool) -> None:
     print_table(None, [(label, value) for label, value in _facts(record).items() if value])
     if record["attempts"]:
         click.echo()
-        heading = ["ATTEMPT", "INSTANCE", "TYPE", "TIME", "COST", "ENDING"]
+        heading = [
+            "ATTEMPT",
+            "INSTANCE",
+            "TYPE",
+            "TIME",
+            "COST",
+            "VCPUS",
+            "RAM",
+            "PEAK",
+            "CPU",
+            "ENDING",
+        ]
         print_table(heading, _attempt_rows(record["attempts"]))
 
 
@@ -71,6 +82,8 @@ def _facts(record: Record) -> dict[str, object]:
         "Image": record["container_image"],
         "Image digest": record["attempts"] and record["attempts"][-1]["image_digest"],
         "Needs": ", ".join(_needs(record)),
+        "Given": _given(record["attempts"][-1]) if record["attempts"] else "",
+        "Used": ", ".join(_used(record["attempts"][-1])) if record["attempts"] else "",
         "Variables": " ".join([*record["environment"], *record["secrets"]]),
         "Mounts": " ".join(_mounts(record)),
         "Inputs": " ".join(f"{it['path']}={it['source']}" for it in record["inputs"]),
@@ -96,6 +109,20 @@ def _needs(record: Record) -> Iterator[str]:
     yield from (f"port {port}" for port in record["ports"])
     if record["scheduling_parameters"].get("preemptible"):
         yield "a spot VM"
+
+
+def _given(attempt: Record) -> str:
+    size = f"{counted(attempt['vcpus'], 'vCPU')}, {format_size(attempt['ram'])} RAM"
+    return f"{size}: {attempt['size_reason']}" if attempt["size_reason"] else ""
+
+
+def _used(attempt: Record) -> Iterator[str]:
+    for name, noun in ("cpu_seconds", "vCPU"), ("gpu_seconds", "GPU"):
+        if attempt[name] is not None and attempt["run_seconds"]:
+            yield f"{counted(round(attempt[name] / attempt['run_seconds'], 2), noun)} on average"
+    for name, noun in ("peak_ram", "RAM"), ("peak_scratch", "scratch"), ("peak_vram", "VRAM"):
+        if attempt[name]:
+            yield f"up to {format_size(attempt[name])} {noun}"
 
 
 def _mounts(record: Record) -> Iterator[str]:
@@ -147,5 +174,9 @@ def _attempt_row(attempts: list[Record]) -> list[object]:
         last["instance_type"] or "",
         format_duration(sum(attempt["seconds"] for attempt in attempts)),
         dollars(sum(attempt["cost"] or 0 for attempt in attempts)),
+        f"{last['vcpus']:g}",
+        format_size(last["ram"]),
+        "" if last["peak_ram"] is None else format_size(last["peak_ram"]),
+        "" if last["cpu_seconds"] is None else format_duration(last["cpu_seconds"]),
         why_it_ended(last["ending"]) if last["ending"] else "",
     ]

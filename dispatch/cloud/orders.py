@@ -65,6 +65,7 @@ def describe(bought: InstanceType) -> str:
             "gpus": bought.gpus.count,
             "spot": int(bought.preemptible),
             "price": bought.price,
+            **({"bid": bought.bid} if bought.bid else {}),
         }
     )
 
@@ -82,4 +83,5 @@ def _as_described(configured: InstanceType, description: str) -> InstanceType:
         gpus=configured.gpus if gpus == configured.gpus.count else Gpus(count=gpus),
         preemptible=bool(int(fields["spot"])),
         price=float(fields["price"]),
+        bid=float(fields.get("bid", 0)),
     )

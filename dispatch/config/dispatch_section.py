@@ -10,7 +10,16 @@ from typing import Annotated, Literal
 from pydantic import AfterValidator, Field, SecretStr
 
 from dispatch.config.buckets import BucketEntry, BucketUrl
-from dispatch.config.fields import Duration, Names, Number, PortNumber, Section, Size, matching
+from dispatch.config.fields import (
+    Count,
+    Duration,
+    Names,
+    Number,
+    PortNumber,
+    Section,
+    Size,
+    matching,
+)
 from dispatch.config.teams import MAX_TEAMS, Team
 from dispatch.model.host import Daemon
 from dispatch.model.resources import Claim, Port
@@ -105,6 +114,8 @@ class Dispatch(Section):
     database: SecretStr = SecretStr("")
     policy: Literal["pack", "arvados"] = "arvados"
     patience: Duration = 0.0
+    right_size: bool = False
+    warm_instances: dict[str, Count] = Field({})
     max_price_per_hour: Number = 0.0
     reserved_ports: ReservedPorts = ReservedPorts()
     stop_timeout: Duration = 30.0

@@ -14,6 +14,7 @@ class DriverParameters(Section):
     admin_username: str = "crunch"
     endpoint: Url = ""
     public_ip: bool = Field(False, alias="PublicIP")
+    spot_price_update_interval: Duration = 24 * 3600.0
 
     # ec2
     access_key_id: str = Field("", alias="AccessKeyID")
@@ -24,7 +25,6 @@ class DriverParameters(Section):
     ebs_volume_type: str = Field("gp2", alias="EBSVolumeType")
     ebs_price: Number = Field(0.10, alias="EBSPrice")
     iam_instance_profile: str = Field("", alias="IAMInstanceProfile")
-    spot_price_update_interval: Duration = 24 * 3600.0
     instance_type_quota_groups: dict[str, str] = QUOTA_GROUPS
 
     # azure

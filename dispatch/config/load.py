@@ -19,7 +19,7 @@ from dispatch.config.errors import (
 )
 from dispatch.config.layers import Layers, is_standalone, with_defaults
 from dispatch.config.settings import Settings
-from dispatch.config.tree_checks import daemon_problems, tolerate_as_arvados_does
+from dispatch.config.tree_checks import daemon_problems, tolerate_as_arvados_does, warm_problems
 
 __all__ = ["ConfigError", "default_paths", "load_settings", "parse_settings"]
 
@@ -65,11 +65,17 @@ def _load(documents: Iterable[Callable[[], Document]], sources: tuple[Path, ...]
         (warnings if tolerated else faults).append(repeat)
     if not is_standalone(tree):
         warnings += [locations.fault(*problem) for problem in tolerate_as_arvados_does(tree)]
-    faults += [locations.fault(*problem) for problem in daemon_problems(tree)]
+    faults += [
+        locations.fault(*problem) for problem in (*daemon_problems(tree), *warm_problems(tree))
+    ]
     try:
         settings = Settings.model_validate(tree)
     except ValidationError as error:
         faults += [locations.fault(*problem) for problem in _problems(error)]
+    else:
+        if settings.dispatch.right_size and not settings.standalone:
+            problem = "has no effect with Arvados, whose containers get what they ask for"
+            warnings.append(locations.fault(("Dispatch", "RightSize"), problem))
     if faults:
         # A misspelt key is often why a required one is missing.
         raise ConfigError(*faults, *map(Fault.as_warning, warnings))

@@ -5,6 +5,7 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from pydantic import Field, InstanceOf, SecretStr
 
@@ -42,8 +43,9 @@ class Settings(Section):
     type_entries: dict[str, TypeEntry] = Field({}, alias="InstanceTypes")
     dispatch: Dispatch = Field(default_factory=Dispatch)
 
-    # These are not keys: the loader fills them in.
+    # These are not keys: the loader and the service fill them in.
     cluster_id: str = Field("local", exclude=True)
+    spot_prices: dict[str, float] = Field({}, exclude=True)  # today's, by provider type
     sources: tuple[Path, ...] = Field((), exclude=True)
     warnings: tuple[InstanceOf[Fault], ...] = Field((), exclude=True)
     locations: InstanceOf[Locations] = Field(default_factory=Locations, exclude=True, repr=False)
@@ -51,6 +53,14 @@ class Settings(Section):
     @property
     def standalone(self) -> bool:
         return self.dispatch.controller == "builtin"
+
+    def changed(self, **fields: Any) -> "Settings":
+        """Unlike model_copy, this leaves behind what was derived from the old values."""
+        kept = {name: getattr(self, name) for name in Settings.model_fields}
+        return Settings.model_construct(**kept | fields)
+
+    def with_dispatch(self, **keys: Any) -> "Settings":
+        return self.changed(dispatch=self.dispatch.model_copy(update=keys))
 
     @cached_property
     def instance_types(self) -> Mapping[str, InstanceType]:
@@ -61,7 +71,11 @@ class Settings(Section):
             for name, base in written.items()
             if factor and not base.preemptible and name + SPOT_SUFFIX not in written
         ]
-        return written | {variant.name: variant for variant in variants}
+        return {it.name: self._at_spot_price(it) for it in (*written.values(), *variants)}
+
+    def _at_spot_price(self, configured: InstanceType) -> InstanceType:
+        price = configured.preemptible and self.spot_prices.get(configured.provider_type)
+        return replace(configured, price=price, bid=configured.price) if price else configured
 
     @cached_property
     def reserved_ports(self) -> frozenset[Port]:

@@ -80,6 +80,12 @@ def _unknown_names(daemon: DaemonEntry, tree: Tree) -> Problems:
             yield ("InstanceTypes", index), f"{name} is not one of InstanceTypes"
 
 
+def warm_problems(tree: Tree) -> Problems:
+    for name in subtree(tree, "Dispatch", "WarmInstances"):
+        if name not in subtree(tree, "InstanceTypes") and not _is_spot_variant(name, tree):
+            yield ("Dispatch", "WarmInstances", name), "is not one of InstanceTypes"
+
+
 def _is_spot_variant(name: str, tree: Tree) -> bool:
     factor = str(lookup(tree, "Containers", "PreemptiblePriceFactor") or "0")
     generated = bool(factor.strip("0."))

@@ -19,6 +19,7 @@ from dispatch.controller.file_checks import buckets_not_granted, file_faults
 from dispatch.controller.spec import OPTIONS, Spec
 from dispatch.model.files import HOST
 from dispatch.model.resources import Request
+from dispatch.model.units import format_size
 from dispatch.placement.chooser import Chooser
 
 MAX_CONTAINERS = 500_000
@@ -168,6 +169,8 @@ def _conflicts(spec: Spec, settings: Settings) -> Iterator[str]:
     for name in ("vram", "gpu_stack"):
         if getattr(spec, name) and not spec.gpus:
             yield f"{name}: needs gpus of 1 or more"
+    if spec.max_ram and spec.max_ram < spec.ram:
+        yield f"max_ram: expected at least its ram, {format_size(spec.ram)}"
     if len(spec.indexes or ()) > MAX_CONTAINERS:
         yield f"array: expected at most {MAX_CONTAINERS:,} members"
     if "" in spec.after:

@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 
 from sqlalchemy import Connection, bindparam, select
 
-from dispatch.controller import containers, costs, records, rules
+from dispatch.controller import containers, costs, records, rules, sizes
 from dispatch.controller.containers import Stored
 from dispatch.controller.database import Transaction
 from dispatch.controller.schema import attempts, output
@@ -13,6 +13,7 @@ from dispatch.controller.sql import Statement
 from dispatch.model.container import State
 from dispatch.model.controller import Progress
 from dispatch.model.printed import Printed, Stream
+from dispatch.model.sizing import Profile, Size
 
 PAGE_BYTES = 2**20
 PAGE_CHUNKS = 1000
@@ -20,6 +21,11 @@ PAGE_CHUNKS = 1000
 _ATTEMPT = attempts.c.container == bindparam("key"), attempts.c.number == bindparam("attempt")
 _OUTPUT_SIZE = Statement(select(attempts.c.output_size).where(*_ATTEMPT))
 _UPDATE = Statement(attempts.update().where(*_ATTEMPT))
+_SIZES = Statement(
+    select(*attempts.c["number", "millicores", "ram"]).where(
+        attempts.c.container == bindparam("key"), attempts.c.ram.is_not(None)
+    )
+)
 _APPEND = Statement(output.insert().inline())
 _CHUNKS = (
     select(output.c.end_offset, output.c.data, output.c.switches)
@@ -37,14 +43,19 @@ class OutputPage(NamedTuple):
     end: int  # the offset from which to read on
 
 
-def report(tx: Transaction, progress: Progress, limits: rules.Limits) -> tuple[Stored, int]:
-    """Returns the container, and how much of the attempt's output is kept."""
+class Reported(NamedTuple):
+    stored: Stored
+    output_size: int  # how much of the attempt's output is kept
+    learned: tuple[Profile, Size] | None = None
+
+
+def report(tx: Transaction, progress: Progress, limits: rules.Limits) -> Reported:
     stored, number = containers.load(tx.sql, progress.attempt.uuid), progress.attempt.number
     attempt = {"key": stored.id, "attempt": number}
     size = _output_size(tx.sql, attempt)
     # After a gap the ending must wait too, or the VM's copy of the missing part would be deleted.
     if not stored.lifecycle.is_running_attempt(number) or progress.offset > size:
-        return stored, size
+        return Reported(stored, size)
     unseen = Printed(progress.output, progress.switches).cut(size - progress.offset)
     if unseen.data:
         size += len(unseen.data)
@@ -56,13 +67,24 @@ def report(tx: Transaction, progress: Progress, limits: rules.Limits) -> tuple[S
         _UPDATE(tx.sql, **attempt, image_digest=progress.image_digest)
     if progress.charge:
         costs.record(tx, [progress.charge])
-    lifecycle = rules.report(stored.lifecycle, progress, limits)
+    if progress.size:
+        millicores, ram, reason = progress.size
+        _UPDATE(tx.sql, **attempt, millicores=millicores, ram=ram, size_reason=reason)
+    lifecycle, learned = rules.report(stored.lifecycle, progress, limits), None
+    if progress.ending:
+        container = records.one(tx.sql, stored.uuid).container()
+        given = {number: Size(*amounts) for number, *amounts in _SIZES(tx.sql, key=stored.id)}
+        larger = rules.run_larger(stored.lifecycle, progress.ending, container, given.get(number))
+        lifecycle = larger or lifecycle
+        if sample := rules.lesson(lifecycle, progress, container, given):
+            learned = container.profile, sizes.learn(tx, container.profile, sample)
+            _UPDATE(tx.sql, **attempt, profile=sizes.key_of(container.profile))
     if lifecycle.state is State.QUEUED and lifecycle.failures > stored.lifecycle.failures:
         spec = records.load_spec(records.one(tx.sql, stored.uuid).spec)
         if spec.retry_delay:
             now = datetime.fromisoformat(tx.now).timestamp()
             lifecycle = rules.delay_retry(lifecycle, spec.retry_delay, now)
-    return containers.save(tx, stored, lifecycle, started=progress.started), size
+    return Reported(containers.save(tx, stored, lifecycle, started=progress.started), size, learned)
 
 
 def _output_size(sql: Connection, attempt: dict[str, int]) -> int:

@@ -43,7 +43,9 @@ class Stored(NamedTuple):
             locked_by,
             life.lock_count,
             self.revision,
-            not_before=life.not_before,
+            life.not_before,
+            life.next_ram,
+            life.losses,
         )
 
 

@@ -21,6 +21,7 @@ from dispatch.controller.database import Transaction
 from dispatch.controller.schema import arrays, attempts, containers, instances, shares
 from dispatch.controller.sql import Int, Query, Real, Row, Upsert, among
 from dispatch.model.controller import Charge, Usage
+from dispatch.model.use import Use
 
 DOLLAR = 10**9
 
@@ -90,7 +91,9 @@ _METERS = Query(select(*_i[*_METER_COLUMNS]).where(among(_i.id, "ids")))
 _SAVE_METERS = Upsert(instances, [*_METER_COLUMNS, "heard_uptime"])
 _SHARES = Query(select(shares).where(among(shares.c.instance, "ids")))
 _ADD_SHARES = Upsert(shares, shares.c.keys(), add=True)
-_SAVE_CHARGES = Upsert(attempts, ["container", "number", "instance", "price", "seconds", "charge"])
+_SAVE_CHARGES = Upsert(
+    attempts, ["container", "number", "instance", "price", "seconds", "charge", *Use._fields]
+)
 _SAVE_LABELS = Upsert(schema.label_sets, schema.label_sets.c.keys())
 _ADD_TO_LEDGER = Upsert(schema.ledger, schema.ledger.c.keys(), add=True)
 _ADD_TO_BATCHES = Upsert(schema.batch_costs, schema.batch_costs.c.keys(), add=True)
@@ -139,7 +142,9 @@ def _save_charges(tx: Transaction, charges: Sequence[Charge]) -> Charges:
             digest = hashlib.sha256(text).hexdigest()[:32]
             label_sets[digest] = text.decode()
         added[charge.instance_id][Owner(team, batch, digest)] += cost - earlier
-        rows.append((key, number, charge.instance_id, charge.price, charge.seconds, cost))
+        rows.append(
+            (key, number, charge.instance_id, charge.price, charge.seconds, cost, *charge.use)
+        )
     _SAVE_CHARGES(tx.sql, rows)
     _SAVE_LABELS(tx.sql, list(label_sets.items()))
     return added

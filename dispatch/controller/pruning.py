@@ -103,3 +103,4 @@ def _prune_the_rest(tx: Transaction, retention: float) -> None:
         tx.sql.execute(counts.delete().where(counts.c["count"] == 0))
     tx.sql.execute(schema.instances.delete().where(schema.instances.c.heard_uptime < before))
     budgets.forget_unused(tx)
+    tx.sql.execute(schema.profiles.delete().where(schema.profiles.c.heard_uptime < before))

@@ -21,6 +21,7 @@ from dispatch.controller.schema import arrays, attempts, batch_counts, container
 from dispatch.controller.spec import Spec
 from dispatch.controller.sql import Query, Statement, Text, among, encode, json_table
 from dispatch.model.container import Container, State, Status
+from dispatch.model.use import Use
 
 PAGE = 1000
 PAGE_BYTES = 4 * 2**20  # of specs; a page has at least one record
@@ -37,6 +38,8 @@ class Row(NamedTuple):
     lock_count: int
     revision: int
     not_before: float
+    next_ram: int
+    losses: int
     exit_code: int | None
     unmet_dependencies: int
     team: str
@@ -52,7 +55,7 @@ class Row(NamedTuple):
     spec: str
 
     def status(self, lock_holder: str) -> Status:
-        return status(self[1:7], lock_holder)
+        return status(self[1:9], lock_holder)
 
     def container(self) -> Container:
         return load_spec(self.spec).container(
@@ -62,17 +65,9 @@ class Row(NamedTuple):
 
 def status(columns: Sequence[Any], lock_holder: str) -> Status:
     """From the values of STATUS."""
-    uuid, state, priority, lock_count, revision, not_before = columns
+    uuid, state, priority, *numbers = columns
     state = State(state)
-    return Status(
-        uuid,
-        state,
-        priority,
-        lock_holder if state.held else None,
-        lock_count,
-        revision,
-        not_before=not_before,
-    )
+    return Status(uuid, state, priority, lock_holder if state.held else None, *numbers)
 
 
 def load_spec(stored: str) -> Spec:
@@ -88,7 +83,7 @@ _WITH_ARRAYS = containers.outerjoin(arrays, arrays.c.id == _c.array_id)
 _SPEC = func.coalesce(arrays.c.spec, _c.spec)
 _INDEX = case((_c.array_id.is_not(None), arrays.c.first_index + _c.id - _c.array_id))
 
-STATUS = select(*_c["uuid", "state", "priority", "lock_count", "revision", "not_before"])
+STATUS = select(*_c[*Row._fields[1:9]])
 # Narrow and order this, and pass what it finds to `page`.
 SEARCH = select(_c.id, func.length(_SPEC)).select_from(_WITH_ARRAYS)
 
@@ -104,6 +99,8 @@ _ATTEMPT: dict[str, sa.ColumnElement[Any]] = {
     **{name: _a[name] for name in ("started_at", "finished_at", "seconds", "price")},
     "cost": scaled(_a.charge),
     **{name: _a[name] for name in ("image_digest", "output_size", "ending")},
+    "vcpus": _a.millicores,
+    **{name: _a[name] for name in ("ram", "size_reason", *Use._fields)},
 }
 _ATTEMPTS = Query(
     select(_a.container, *_ATTEMPT.values())
@@ -112,8 +109,9 @@ _ATTEMPTS = Query(
     .order_by(_a.container, _a.number)
 )
 
+_NOT_SHOWN = ("id", "error", "spec", "batch", "not_before", "next_ram", "losses")
 FIELDS = [
-    *(name for name in Row._fields if name not in ("id", "not_before", "error", "spec", "batch")),
+    *(name for name in Row._fields if name not in _NOT_SHOWN),
     *("locked_by_uuid", "runtime_status", "cost", "attempts"),
     *Spec().record(),
 ]
@@ -168,13 +166,18 @@ class View:
             "runtime_status": {"error": row.error} if row.error else {},
             "ending": row.ending and json.loads(row.ending),
             "cost": sum(attempt["cost"] for attempt in attempts) / DOLLAR,
-            "attempts": [
-                it
-                | {"cost": it["cost"] / DOLLAR, "ending": it["ending"] and json.loads(it["ending"])}
-                for it in attempts
-            ],
+            "attempts": [_attempt(it, spec["runtime_constraints"]) for it in attempts],
         }
         return {name: record[name] for name in self.fields}
+
+
+def _attempt(stored: Record, asked: Record) -> Record:
+    return stored | {
+        "cost": stored["cost"] / DOLLAR,
+        "ending": stored["ending"] and json.loads(stored["ending"]),
+        "vcpus": stored["vcpus"] / 1000 if stored["vcpus"] else asked["vcpus"],
+        "ram": stored["ram"] or asked["ram"],
+    }
 
 
 def check_known(sql: Connection, uuids: Sequence[str], scope: str | None) -> None:

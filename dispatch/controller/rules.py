@@ -3,13 +3,20 @@
 A rule that changes nothing returns an equal Lifecycle; one that is broken raises ControllerRefused.
 """
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
-from dispatch.model.container import Cause, Ending, State
+from dispatch.model.container import Cause, Container, Ending, State
 from dispatch.model.controller import ControllerRefused, Progress
+from dispatch.model.sizing import Sample, Size, sample_of
 
 MAX_RETRY_DELAY = 24 * 3600.0
 COMMAND_ENDED = (Cause.EXIT, Cause.SIGNAL, Cause.OUT_OF_MEMORY)
+# A larger size would not have changed these.
+REGARDLESS_OF_SIZE = (
+    *(Cause.BAD_IMAGE, Cause.START_FAILED, Cause.SERVICE_UNAVAILABLE, Cause.VM_LOST),
+    *(Cause.CANCELLED, Cause.INPUT_FAILED, Cause.UNSATISFIABLE),
+)
 CANCELLED_ON_REQUEST = Ending(Cause.CANCELLED, detail="cancelled on request")
 
 
@@ -34,6 +41,7 @@ class Lifecycle(NamedTuple):
     unmet_dependencies: int = 0  # those that have not succeeded yet
     failed_dependencies: int = 0  # those of them that have failed
     not_before: float = 0.0  # as in Status
+    next_ram: int = 0  # as in Status
 
     @property
     def priority(self) -> int:
@@ -109,7 +117,10 @@ def retry(lifecycle: Lifecycle) -> Lifecycle:
     if not lifecycle.failed or (lifecycle.failed_dependencies and _dependency_failed(lifecycle)):
         return lifecycle
     fresh = Lifecycle(
-        lifecycle.submitted_priority, lifecycle.retries, lock_count=lifecycle.lock_count
+        lifecycle.submitted_priority,
+        lifecycle.retries,
+        lock_count=lifecycle.lock_count,
+        next_ram=lifecycle.next_ram,
     )
     return update_dependencies(
         fresh, lifecycle.unmet_dependencies, lifecycle.failed_dependencies, "a dependency"
@@ -146,6 +157,34 @@ def delay_retry(lifecycle: Lifecycle, first_delay: float, now: float) -> Lifecyc
     """For one that has just been queued again after a failure."""
     delay = first_delay * 2 ** min(lifecycle.failures - 1, 30)
     return lifecycle._replace(not_before=now + min(delay, max(first_delay, MAX_RETRY_DELAY)))
+
+
+def run_larger(
+    lifecycle: Lifecycle, ending: Ending, container: Container, given: Size | None
+) -> Lifecycle | None:
+    """Queues it again, at no cost to its retries, if more room may help. Else `report` applies."""
+    asked, succeeded = container.request, ending.cause is Cause.EXIT and not ending.exit_code
+    ram = given.ram if given else asked.ram
+    if succeeded or ending.cause in REGARDLESS_OF_SIZE or not lifecycle.wanted:
+        return None
+    if given and given.is_below(asked):
+        next_ram = asked.ram
+    elif ending.cause is Cause.OUT_OF_MEMORY and ram < container.max_ram:
+        next_ram = min(2 * ram, container.max_ram)
+    else:
+        return None
+    return lifecycle._replace(state=State.QUEUED, ending=ending, error="", next_ram=next_ram)
+
+
+def lesson(
+    ended: Lifecycle, progress: Progress, container: Container, given: Mapping[int, Size]
+) -> Sample | None:
+    """What an attempt that has ended says of its kind. `given` is by attempt."""
+    asked = container.request
+    if not (ended.succeeded and progress.charge and container.is_named) or asked.service:
+        return None
+    too_small = (it.ram for it in given.values() if ended.next_ram and it.is_below(asked))
+    return sample_of(container.profile, progress.charge.use, max(too_small, default=0))
 
 
 def _end(lifecycle: Lifecycle, ending: Ending, limits: Limits) -> Lifecycle:

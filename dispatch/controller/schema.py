@@ -11,7 +11,7 @@ from sqlalchemy import Column, ForeignKey, Index, Table
 
 from dispatch.controller.sql import Int, Real, Text
 
-VERSION = 9
+VERSION = 10
 
 metadata = sa.MetaData()
 
@@ -73,6 +73,7 @@ containers = Table(
     _required("batch", Text),
     _required("spec", Text),  # JSON; blank for a member of an array, which shares the array's
     _required("team", Text, ""),
+    _required("next_ram", Int, "0"),
 )
 _c = containers.c
 _finished = _c.finished_uptime.is_not(None)
@@ -175,7 +176,25 @@ attempts = Table(
     _required("seconds", Real, "0"),
     _required("charge", Int, "0"),
     _required("image_digest", Text, ""),
+    *(Column(name, Int) for name in ("peak_ram", "peak_scratch", "peak_vram")),
+    *(Column(name, Int) for name in ("millicores", "ram")),  # null: as it asked
+    *(Column(name, Real) for name in ("cpu_seconds", "gpu_seconds", "run_seconds")),
+    _required("size_reason", Text, ""),
+    Column("profile", Text),  # the key of the one that learned from it
     sqlite_with_rowid=False,
+)
+
+# What the latest containers of one team, kind and request have used.
+profiles = Table(
+    "profiles",
+    metadata,
+    _key("key", Text),
+    _required("team", Text),
+    _required("kind", Text),
+    _required("millicores", Int),
+    _required("ram", Int),
+    _required("samples", Text),  # JSON
+    _required("heard_uptime", Real),
 )
 
 # In the chunks in which it arrived.

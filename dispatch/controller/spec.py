@@ -10,6 +10,7 @@ reaches the runner.
 
 import json
 import re
+import string
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, field, fields
@@ -193,6 +194,7 @@ class Spec:
     )
     vcpus: Real = option(1, "N", "May be a fraction.  [default: 1]", ge=0.001, le=100_000)
     ram: Memory = option(256 * 2**20, "SIZE", "Such as 4GiB.  [default: 256MiB]")
+    max_ram: Memory | None = option(None, "SIZE", "Out of memory, double its RAM, up to this.")
     shm: Memory | None = option(None, "SIZE", "The size of /dev/shm.  [default: its RAM]")
     scratch: Size = option(0, "SIZE", "Disk space.")
     gpus: Whole = option(0, "N", "Whole devices: any CUDA ones, unless narrowed.", ge=0, le=10_000)
@@ -216,6 +218,7 @@ class Spec:
     )
     priority: Whole = option(500, "N", "Higher runs first.  [default: 500]", ge=1, lt=2**63)
     preemptible: bool = option(False, "", "Run on a spot VM.")
+    spot_fallback: bool = option(False, "", "Prefer a spot VM, but fall back to on demand.")
     retries: Whole = option(
         0, "N", "Run it again this often if it exits non-zero.", ge=0, le=10_000
     )
@@ -268,7 +271,8 @@ class Spec:
             image=self.image,
             gpu=self._gpu(),
             ports=frozenset(Port(int(port[:-4]), cast(Any, port[-3:])) for port in self.ports),
-            preemptible=self.preemptible,
+            preemptible=self.preemptible or self.spot_fallback,
+            spot_fallback=self.spot_fallback,
             avoid_stopping=self.avoid_stopping,
             service=service_key(team, self.replica["service"]) if self.replica else "",
             compact=bool(self.replica and self.replica["compact"]),
@@ -291,6 +295,8 @@ class Spec:
             number=number,
             team=sys.intern(team),
             services=services,
+            is_named=bool(self.kind or self.name.strip(string.digits)),
+            max_ram=self.max_ram or 0,
         )
 
     def job(self, attempt: Attempt, array_index: int | None = None) -> Job:

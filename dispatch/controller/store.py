@@ -1,7 +1,7 @@
 """The built-in controller, as the dispatcher in the same process uses it."""
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import replace
 from functools import partial
@@ -11,7 +11,7 @@ from sqlalchemy import Connection, bindparam, select
 
 from dispatch.config import credentials
 from dispatch.config.settings import Settings
-from dispatch.controller import attempts, backup, containers, costs, records, rules, schema
+from dispatch.controller import attempts, backup, containers, costs, records, rules, schema, sizes
 from dispatch.controller.admission import engine_fault
 from dispatch.controller.database import Database, Transaction, open_database
 from dispatch.controller.engines import engine_of
@@ -35,6 +35,7 @@ from dispatch.model.controller import (
     Receipt,
     Usage,
 )
+from dispatch.model.sizing import Profile, Size
 from dispatch.runner.file_names import BadFile
 from dispatch.runner.wire import OUTPUT_PIECE
 
@@ -202,8 +203,11 @@ class Store:
             detail = ending.detail.encode(errors="replace").decode()
             progress = replace(progress, ending=replace(ending, detail=detail))
         change = partial(attempts.report, progress=progress, limits=self.limits)
-        stored, output_size = await answer(self.database.write(change))
-        return Receipt(stored.status(self.lock_holder), output_size)
+        stored, output_size, learned = await answer(self.database.write(change))
+        return Receipt(stored.status(self.lock_holder), output_size, learned)
+
+    async def learned_sizes(self) -> Mapping[Profile, Size]:
+        return await self._read(sizes.learned)
 
     async def record_usage(self, usage: Sequence[Usage]) -> None:
         for each in usage:

@@ -16,6 +16,7 @@ from dispatch.controller import (
     records,
     rules,
     schema,
+    sizes,
     submissions,
 )
 from dispatch.controller.admission import read_submission
@@ -28,6 +29,7 @@ from dispatch.controller.notifier import ChangeNotifier
 from dispatch.controller.spec import MAX_NAME, Name
 from dispatch.controller.sql import Condition, Query, among
 from dispatch.model.printed import Stream
+from dispatch.placement.chooser import Chooser
 
 BASE = "/dispatch/v1"
 CHUNK = 2**14  # bytes of a submission that are checked before other tasks get a turn
@@ -96,6 +98,7 @@ class UserApi:
             Route("GET", f"{BASE}/batches", self.batches, Access.READ),
             Route("GET", f"{BASE}/steps", self.steps, Access.READ),
             Route("GET", f"{BASE}/cost", self.cost, Access.READ),
+            Route("GET", f"{BASE}/sizes", self.sizes, Access.READ),
         ]
 
     async def submit(self, call: Call) -> web.Response:
@@ -158,6 +161,11 @@ class UserApi:
     async def steps(self, call: Call) -> web.Response:
         batch = call.params.get("batch", "")
         query = partial(records.steps, batch=batch, scope=call.caller.scope)
+        return reply({"items": await self._database.read(query)})
+
+    async def sizes(self, call: Call) -> web.Response:
+        batch, scope = call.params.get("batch"), call.caller.scope
+        query = partial(sizes.report, chooser=Chooser(call.settings), batch=batch, scope=scope)
         return reply({"items": await self._database.read(query)})
 
     async def cost(self, call: Call) -> web.Response:

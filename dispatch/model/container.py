@@ -9,6 +9,7 @@ from typing import Literal, NamedTuple
 
 from dispatch.model.files import Input, Output
 from dispatch.model.resources import Request
+from dispatch.model.sizing import Profile
 
 MAX_EXECUTORS = 100
 
@@ -39,6 +40,8 @@ class Status(NamedTuple):
     lock_count: int | None = None  # None where the reply does not say, as Arvados's to a lock
     revision: int = 0  # the built-in controller numbers every change; Arvados's are all 0
     not_before: float = 0.0  # the end of its retry delay, in seconds since 1970
+    next_ram: int = 0  # once it has failed for its size: the RAM that it gets from then on
+    losses: int = 0  # how often its VM has been lost
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,6 +58,12 @@ class Container:
     number: int = 0  # its place in the order of submission, where the controller tells
     team: str = ""  # blank: it belongs to no team
     services: tuple[str, ...] = ()  # the buckets and servers that its files need
+    is_named: bool = False  # its owner gave its kind, so it is like the others of that kind
+    max_ram: int = 0
+
+    @property
+    def profile(self) -> Profile:
+        return Profile(self.team, self.kind, self.request.millicores, self.request.ram)
 
 
 def kind_of(name: str, image: str, command: Sequence[str]) -> str:

@@ -1,10 +1,12 @@
 """The Controller interface: where the queue lives."""
 
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 from dispatch.model.container import Attempt, Container, Ending, Job, Status
+from dispatch.model.sizing import Profile, Size
+from dispatch.model.use import Use
 
 
 class ControllerError(Exception):
@@ -70,6 +72,7 @@ class Charge:
     instance_id: str
     price: float  # its share of the instance's, in dollars an hour
     seconds: float
+    use: Use = Use()  # noqa: RUF009 (it is a tuple)
 
 
 @dataclass(frozen=True, slots=True)
@@ -84,11 +87,13 @@ class Progress:
     ending: Ending | None = None  # sent with the last chunk of output
     image_digest: str = ""  # of the image that it runs, once that is known
     switches: tuple[int, ...] = ()  # those of `output`, as in Printed
+    size: Size | None = None  # what it is given, if not simply its request. Sent before it starts.
 
 
 class Receipt(NamedTuple):
     status: Status
     output_size: int  # how much of that attempt's output the controller now has
+    learned: tuple[Profile, Size] | None = None  # what its kind needs, now that it has succeeded
 
 
 @dataclass(frozen=True, slots=True)
@@ -127,5 +132,8 @@ class BuiltinController(Controller, Protocol):
 
     async def keep_outputs(self, attempt: Attempt, parcel: AsyncIterator[bytes]) -> str:
         """Records them durably, however long that takes. Returns why not, if they are to blame."""
+
+    async def learned_sizes(self) -> Mapping[Profile, Size]:
+        """What each kind has needed. Receipts tell of later changes."""
 
     async def record_usage(self, usage: Sequence[Usage]) -> None: ...

@@ -11,6 +11,7 @@ from dispatch.model.cloud import Price, Vm
 from dispatch.model.container import Attempt, Ending, ExecutorRun, Job
 from dispatch.model.printed import Printed
 from dispatch.model.resources import Claim, InstanceType, Request
+from dispatch.model.use import Use
 
 
 class HostError(Exception):
@@ -66,6 +67,7 @@ class Process:
     image_digest: str = ""  # such as sha256:..., once the image is on the VM
     executors: tuple[ExecutorRun, ...] = ()
     transfer: Transfer = Transfer()
+    use: Use = Use()  # noqa: RUF009 (it is a tuple)
 
 
 @dataclass(frozen=True, slots=True)
@@ -122,6 +124,7 @@ class Report:
     broken: str = ""  # why the VM should take no more work: a full disk, missing GPUs
     boot_id: str = ""  # changes when the VM reboots; blank if the host cannot tell
     rival: str = ""  # another dispatcher, which keeps taking the VM from us
+    reclaimed: bool = False  # the cloud has given notice, and its containers are being stopped
 
 
 class Host(Protocol):

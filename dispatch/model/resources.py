@@ -71,10 +71,16 @@ class InstanceType:
     preemptible: bool = False
     gpus: Gpus = Gpus()
     image: str = ""  # blank: CloudVMs.ImageID
+    bid: float = 0.0  # its configured price, once `price` is the spot market's
 
     @property
     def scratch(self) -> int:
         return self.included_scratch + self.added_scratch
+
+    @property
+    def max_price(self) -> float:
+        """What MaxPricePerHour counts, so that a rising market does not break the cap."""
+        return max(self.price, self.bid)
 
     @property
     def resources(self) -> Resources:
@@ -104,6 +110,7 @@ class Request:
     gpu: GpuRequest = GpuRequest()
     ports: frozenset[Port] = frozenset()
     preemptible: bool = False
+    spot_fallback: bool = False  # on demand will do as well, while no spot VM can be had
     supervisor: bool = False
     avoid_stopping: bool = False
     # Set for a replica, which never ends by itself. Those with one value are spread over instances.

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from dispatch.config.settings import Settings
 from dispatch.model.resources import InstanceType
+from dispatch.placement.capacity import TypeSet
 from dispatch.placement.fleet import InstanceView
 from dispatch.placement.snapshot import Limit, Snapshot
 
@@ -40,6 +41,12 @@ class Budget:
             refused = self.unavailable(instance_type) or self._short(instance_type)
             self._allowed[instance_type.name] = not refused
         return self._allowed[instance_type.name]
+
+    def for_sale(self, types: TypeSet) -> list[InstanceType]:
+        """Those that can be bought. On demand is among them only if no eligible spot type is."""
+        allowed = list(filter(self.allows, types.fitting))
+        spot = [it for it in allowed if it.preemptible]
+        return spot if spot and spot[0].price <= types.max_price else allowed
 
     def unavailable(self, instance_type: InstanceType) -> str:
         """Why it cannot be bought, however many instances were retired; blank if it could be."""
@@ -112,8 +119,8 @@ def _configured_limits(settings: Settings) -> Iterator[Limit]:
         cap = f"MaxPricePerHour (${dollars:g})"
 
         def explain(it: InstanceType) -> str:
-            if it.price > dollars:
+            if it.max_price > dollars:
                 return f"{it.name} alone costs more than {cap}"
             return f"the pool is at {cap}, which leaves too little for {it.name}"
 
-        yield Limit(lambda it: it.price, dollars, explain, cap)
+        yield Limit(lambda it: it.max_price, dollars, explain, cap)

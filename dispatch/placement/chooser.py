@@ -33,7 +33,7 @@ class Chooser:
             request.millicores, self._ram(request), _scratch(request), request.gpu.count, slots=1
         )
         avoid_stopping = request.avoid_stopping or self._settings.dispatch.avoid_stopping
-        flags = (request.preemptible, request.supervisor, avoid_stopping)
+        flags = (request.preemptible, request.spot_fallback, request.supervisor, avoid_stopping)
         key = (needs, request.gpu, request.ports, flags, request.service, request.compact)
         shape = self._shapes.get(key)
         if shape is None:
@@ -73,7 +73,9 @@ class Chooser:
             return replace(shape, error=self._explain(shape, request))
         names = tuple(it.name for it in fitting)
         if names not in self._type_sets:
-            max_price = fitting[0].price * max(self._settings.containers.maximum_price_factor, 1)
+            # Where it may fall back to on demand, the cheapest of those must be eligible.
+            base = next((it for it in fitting if not it.preemptible), fitting[0])
+            max_price = base.price * max(self._settings.containers.maximum_price_factor, 1)
             self._type_sets[names] = TypeSet(fitting, max_price)
         worth = fitting[0].price / self._capacities[names[0]].holds(shape)
         return replace(shape, types=self._type_sets[names], worth=worth)
@@ -115,7 +117,7 @@ def _scratch(request: Request) -> int:
 
 
 def _mismatches(request: Request, instance_type: InstanceType) -> Iterator[str]:
-    if request.preemptible != instance_type.preemptible:
+    if request.preemptible != instance_type.preemptible and not request.spot_fallback:
         yield "is preemptible" if instance_type.preemptible else "is not preemptible"
     wanted, has = request.gpu, instance_type.gpus
     if wanted.stack != has.stack:
@@ -180,6 +182,6 @@ def _describe(shape: Shape, request: Request) -> str:
         vram = f" with {format_size(gpu.vram)} of VRAM each" if gpu.vram else ""
         parts.append(counted(gpu.count, f"{gpu.stack} GPU") + vram)
     parts += [f"port {port}" for port in sorted(shape.ports)]
-    if request.preemptible:
+    if request.preemptible and not request.spot_fallback:
         parts.append("preemptible")
     return ", ".join(parts)

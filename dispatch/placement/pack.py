@@ -137,7 +137,7 @@ class Pack(Policy):
             demands = sorted(demands, key=lambda it: (it.first.rank, -it.shape.worth))
         for position, first in enumerate(demands):
             while first.count:
-                types = filter(self.budget.allows, first.shape.types.fitting)
+                types = self.budget.for_sale(first.shape.types)
                 offers = [self._offer(it, demands[position:], turns) for it in types]
                 best = min(filter(None, offers), key=lambda offer: offer[0], default=None)
                 if best is None:

@@ -305,6 +305,7 @@ class _Cycle:
             for _ in range(demand.count - 1 if wanted else 0):
                 if not (wanted and self._replace(demand, wanted, self._spare_instances())):
                     break
+        self._keep_warm()
         idle = []
         for node in self._unused():
             if node.view.unsent:
@@ -317,6 +318,21 @@ class _Cycle:
                 self._plan.actions.append(Retire(node.view.key, "it is idle"))
             else:
                 self._plan.review_at = min(self._plan.review_at, until)
+
+    def _keep_warm(self) -> None:
+        """Keeps and buys WarmInstances, with what is left once the containers have been served."""
+        settings, fleet = self._policy.settings, self._fleet
+        for name, count in settings.dispatch.warm_instances.items():
+            views = chain(fleet.idle.values(), fleet.having(Availability.COMING))
+            keys = dict.fromkeys(it.key for it in views if it.type.name == name and not it.tenants)
+            empty = [it for key in keys if not ((it := self._nodes[key]).used or it.reserved)]
+            for node in sorted(empty, key=lambda it: filling_order(it.view))[:count]:
+                node.reserved = True
+            wanted, lacking = settings.instance_types[name], count - len(empty)
+            while lacking > 0 and self._budget.allows(wanted) and not self._plan.at_quota:
+                self._budget.spend(wanted)
+                self._plan.actions.append(Buy(wanted, "to be kept ready, as WarmInstances asks"))
+                lacking -= 1
 
     def _unused(self) -> Iterable[Node]:
         nodes = (self._nodes[key] for key in self._fleet.idle)

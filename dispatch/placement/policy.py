@@ -90,6 +90,7 @@ class Policy:
         self.snapshot = snapshot
         self.nodes = nodes
         self.budget = budget
+        self.settings = settings
         self.timeout_idle = settings.containers.cloud_vms.timeout_idle
         self.teams = settings.dispatch.teams
         self.review_at = float("inf")
@@ -135,12 +136,12 @@ class Policy:
 
     def offers(self, group: Group) -> list[InstanceType]:
         """The types that can be bought just now for one of the group alone."""
-        capacities = self.snapshot.capacities
+        capacities, types = self.snapshot.capacities, group.shape.types
         return [
             it
-            for it in group.shape.types.eligible
+            for it in self.budget.for_sale(types)
             # A daemon may have grown since the types were chosen.
-            if self.budget.allows(it) and capacities[it.name].holds(group.shape)
+            if it.price <= types.max_price and capacities[it.name].holds(group.shape)
         ]
 
     def new_node(self, instance_type: InstanceType) -> Node:

@@ -11,7 +11,7 @@ import structlog
 from dispatch.config.arvados_sections import CloudVms
 from dispatch.model.backoff import Backoff
 from dispatch.model.cloud import Order, Tag, Vm
-from dispatch.model.container import Attempt
+from dispatch.model.container import Attempt, Cause
 from dispatch.model.host import Daemon, DaemonStatus, Host, Launch, Phase, Process
 from dispatch.model.resources import Claim, InstanceType, Resources
 from dispatch.placement.capacity import Capacity, Shape
@@ -115,6 +115,13 @@ class Run:
         return self.exited_at is None
 
     @property
+    def is_evicted(self) -> bool:
+        """Whether a spot notice is ending it, so that it will need room elsewhere."""
+        if not self.instance.reclaimed or self.stop_reason or self.delivery is Delivery.UNSENT:
+            return False
+        return self.process.ending is None or self.process.ending.cause is Cause.VM_LOST
+
+    @property
     def will_not_die(self) -> bool:
         return self.alive and (self.ignores_stop or self.process.stuck)
 
@@ -158,6 +165,7 @@ class Instance:
     idle_behavior: IdleBehavior = IdleBehavior.RUN
     drain_reason: str = ""
     vacating: bool = False  # its replicas are moving to cheaper room. A restart forgets this
+    reclaimed: bool = False  # the cloud has given notice that it will take this spot VM back
     resumed_at: float = -inf
     replica_exited_at: float = -inf  # by itself, so that its successor will soon want the room
     shutdown: Shutdown | None = None

@@ -183,6 +183,16 @@ class _Step:
             if instance.order and not instance.has_worked:
                 self.env.offerings.failed(instance.type, reason, self.now)
 
+    def _take_spot_notice(self) -> None:
+        instance = self.instance
+        if instance.idle_behavior is IdleBehavior.RUN and not instance.shutdown:
+            self._set_behavior(IdleBehavior.DRAIN, "the cloud is about to reclaim it")
+        if not instance.reclaimed:
+            instance.reclaimed = True
+            self.env.stats.spot_notices += 1
+            self.env.offerings.reclaimed(instance.type, instance.age(self.now), self.now)
+            self.commands += map(ev.Announce, instance.runs)
+
     def _shut_down(self, cause: ShutdownCause, reason: str) -> None:
         instance, state = self.instance, self.instance.worker_state
         if instance.shutdown is None:
@@ -211,8 +221,9 @@ class _Step:
             not_by_us = (ShutdownCause.VANISHED, ShutdownCause.POWERED_OFF)
             taken_away = instance.shutdown is None or instance.shutdown.cause in not_by_us
             self.env.stats.count_departure(instance, taken_away, self.now)
-            if taken_away and instance.type.preemptible:
-                offerings.reclaimed(instance.type, instance.age(self.now), self.now)
+            if instance.type.preemptible:
+                if taken_away and not instance.reclaimed:  # a notice is counted when it comes
+                    offerings.reclaimed(instance.type, instance.age(self.now), self.now)
             elif taken_away and instance.order and not instance.has_worked:
                 offerings.failed(instance.type, reason, self.now)
         instance.state = State.GONE
@@ -358,7 +369,9 @@ class _Step:
         instance.probed_at, instance.failing_since, instance.probe_error = asked, None, ""
         instance.daemons = {status.name: status for status in report.daemons}
         self._take_processes(report, asked)
-        if report.broken and instance.order and instance.ready_at is None:
+        if report.reclaimed:
+            self._take_spot_notice()
+        elif report.broken and instance.order and instance.ready_at is None:
             self._shut_down(ShutdownCause.BOOT_FAILED, report.broken)
         elif report.broken:
             self._drain(report.broken)
@@ -548,6 +561,7 @@ class _Step:
             run.exited_at = self.instance.last_busy = self.now
             if run.tenant and run.tenant.shape.service and not run.stop_reason:
                 self.instance.replica_exited_at = self.now
+            self.env.stats.count_use(process.use)
             self._log_claim("released", run.process.claim, ContainerUUID=run.uuid)
         if _progress(process) != _progress(before):
             self.commands.append(ev.Announce(run))

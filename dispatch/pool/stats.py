@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from itertools import islice
 from statistics import median
 
+from dispatch.model.use import Use
 from dispatch.pool.instance import Instance, ShutdownCause
 
 LATEST = 9  # how many recent durations `lately` takes the median of
@@ -37,12 +38,17 @@ class Stats:
     good_probes: Durations = field(default_factory=Durations)
     failed_probes: Durations = field(default_factory=Durations)
     spent_on_departed: float = 0.0  # dollars, since this process started
+    spot_notices: int = 0
+    ended_use: Counter[str] = field(default_factory=Counter)  # summed, by the field of Use
 
     def boot_seconds(self) -> float | None:
         """From an order to readiness, as it has lately been."""
         if not self.time_to_ready.count:
             return None
         return self.time_to_ssh.lately() + self.time_to_ready.lately()
+
+    def count_use(self, use: Use) -> None:
+        self.ended_use.update({name: amount for name, amount in use._asdict().items() if amount})
 
     def count_departure(self, instance: Instance, taken_away: bool, now: float) -> None:
         shutdown = instance.shutdown

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import Counter
-from collections.abc import Awaitable, Iterator
+from collections.abc import Awaitable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -15,6 +15,7 @@ from dispatch.model.clock import Clock
 from dispatch.model.container import Container, State, Status
 from dispatch.model.controller import Controller, ControllerError, ControllerRefused
 from dispatch.model.inbox import Inbox
+from dispatch.model.resources import Request
 from dispatch.model.units import format_duration
 from dispatch.placement.capacity import Shape
 from dispatch.placement.chooser import Chooser
@@ -23,7 +24,7 @@ from dispatch.queue.refusals import Refusals
 log = structlog.get_logger()
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True, eq=False, weakref_slot=True)
 class Entry:
     """What the mirror knows of one container."""
 
@@ -89,6 +90,11 @@ class Mirror:
     def wake_subscribers(self) -> None:
         for inbox in self._subscribers:
             inbox.wake()
+
+    def announce(self, uuids: Iterable[str]) -> None:
+        for uuid in uuids:
+            for inbox in self._subscribers:
+                inbox.add(uuid)
 
     async def lock(self, uuid: str) -> None:
         try:
@@ -158,16 +164,21 @@ class Mirror:
             self.counts[state, entry.type_name] -= 1
             self._changed(entry.status)
 
+    def choose(self, entry: Entry, request: Request) -> None:
+        """Has it placed as that request, which need not be its own."""
+        if (shape := self._chooser.choose(request)) is not entry.shape:
+            self.counts[entry.status.state, entry.type_name] -= 1
+            entry.shape = shape
+            self._index(entry)
+            self._refuse_if_unfit(entry)
+
     async def choose_again(self, chooser: Chooser) -> None:
         """For when the daemons have changed, and with them the room on each type."""
         self._chooser, self._spared = chooser, {}
         self._configured_at, self._grace_ends = self._clock.wall(), self._clock.now() + self._grace
         for number, entry in enumerate(list(self.entries.values())):
             if entry.status.uuid in self.entries:
-                self.counts[entry.status.state, entry.type_name] -= 1
-                entry.shape = chooser.choose(entry.container.request)
-                self._index(entry)
-                self._refuse_if_unfit(entry)
+                self.choose(entry, entry.container.request)
             if number % 1000 == 0:
                 await asyncio.sleep(0)
 
@@ -256,8 +267,7 @@ class Mirror:
 
     def _changed(self, status: Status) -> None:
         self._overtake(status.uuid, status.revision)
-        for inbox in self._subscribers:
-            inbox.add(status.uuid)
+        self.announce([status.uuid])
 
     def _overtake(self, uuid: str, revision: int) -> None:
         for reading in (*self._readings.get(None, ()), *self._readings.get(uuid, ())):

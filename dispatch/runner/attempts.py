@@ -11,7 +11,7 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
-from . import record, staging
+from . import meter, record, staging
 from .daemon_files import describe_all
 from .detach import ERRORS, OUTPUT, StatusFifos, open_fifo, start_supervisor, wake
 from .files import append_line, read, remove_tree, size_of
@@ -25,10 +25,11 @@ from .wire import OUTPUT_PIECE, Json, Refusal
 
 # A log daemon scans for new files only now and then, and would miss those of short containers.
 OUTPUT_RETENTION = 120.0
+USE_INTERVAL = 1.0  # probes may come far more often, and should not each read every file
 GENERATION = 10_000  # tombstones in one file
 
 
-def describe(name: str, known: Record, output_size: int) -> Json:
+def describe(name: str, known: Record, output_size: int, use_so_far: Json | None = None) -> Json:
     """The fields of a model.host.Process."""
     uuid, _, number = name.rpartition(".")
     if known.exited:
@@ -51,6 +52,7 @@ def describe(name: str, known: Record, output_size: int) -> Json:
         "image_digest": known.image_digest,
         "transfer": known.transfer or {},
         "executors": [run for run in known.executors if "exit_code" in run],
+        "use": known.use or use_so_far or {},
     }
 
 
@@ -95,6 +97,8 @@ class Attempts:
         self._unwatched: set[str] = set()
         self._orphans: dict[int, str] = {}  # first processes whose supervisors have died, by pid
         self._pipes: dict[Path, int] = {}
+        self._use: dict[str, Json] = {}  # so far, of those that run
+        self._use_due = 0.0
         for directory in entries(vm.attempts, ATTEMPT_NAME):
             if directory.name in self._tombstones:  # its collection was cut short
                 remove_tree(directory)
@@ -108,7 +112,11 @@ class Attempts:
             self._refresh(name)
         while self._expiring and self._expiring[0][0] <= time.monotonic():
             self._expiring.popleft()[1].unlink(missing_ok=True)
-        return [describe(name, *known) for name, known in self._known.items()]
+        if time.monotonic() >= self._use_due:
+            self._use_due = time.monotonic() + USE_INTERVAL
+            running = (name for name, (known, _) in self._known.items() if not known.exited)
+            self._use = {name: meter.load(self._vm.attempts / name) for name in running}
+        return [describe(name, *known, self._use.get(name)) for name, known in self._known.items()]
 
     def start(self, name: str, spec: Json) -> None:
         known = self._known.get(name)

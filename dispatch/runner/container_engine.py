@@ -21,7 +21,8 @@ from .container_options import SCRATCH, options_of
 from .docker import Docker
 from .engine_api import Engine, EngineDown, EngineError, EngineTimeout, State
 from .event_loop import EventLoop, Result, Streak, after
-from .files import append_line, read_json, remove_tree
+from .files import append_line, read, read_json, remove_tree
+from .gauges import Cgroup, Reading
 from .images import ImageFetcher, check_name
 from .podman import Podman
 from .processes import Identity, identify, in_cgroup, parent_of
@@ -51,6 +52,7 @@ class Container(Workload):
         self._engine.wait = loop.wait_for
         self._name = container_name(directory)
         self._notes_file = directory / "container"
+        self._cpu_seconds = self._cpu_of_earlier_commands = 0.0
         self._forget()
 
     def _forget(self) -> None:
@@ -59,6 +61,7 @@ class Container(Workload):
         self._created = False  # true as soon as we have asked for that
         self._signalled = False  # by us
         self._ending: Ending | None = None
+        self._cgroup: Cgroup | None = None
         self._time_to_ask = after(0)
         self._unanswered, self._end_unreported = Streak(), Streak()
 
@@ -147,7 +150,26 @@ class Container(Workload):
         # The pid may be of another pid namespace, or another machine's, as with Docker Desktop.
         if state.pid and in_cgroup(state.id, [state.pid]):
             self._note(init=identify(state.pid), monitor=parent_of(state.pid))
-            self.loop.wake_at_end_of(self._process("monitor"))
+            self._watch_processes()
+
+    def _watch_processes(self) -> None:
+        init = self._process("init")
+        self.loop.wake_at_end_of(self._process("monitor"))
+        self.loop.wake_at_end_of(init)  # to read its cgroup once more, before that is removed
+        if init and init.alive():
+            self._cgroup = Cgroup(read(Path(f"/proc/{init.pid}/cgroup")))
+
+    def measure(self) -> Reading | None:
+        cgroup = self._cgroup
+        if self.is_ending():
+            self._cgroup = None
+        if not (reading := cgroup and cgroup.read()):
+            return None
+        self._cpu_seconds = self._cpu_of_earlier_commands + reading.cpu_seconds
+        return Reading(reading.ram, self._cpu_seconds)
+
+    def is_ending(self) -> bool:
+        return self._cgroup is not None and self._has_died("init")
 
     def adopt(self, main: Identity | None) -> None:
         self._created = True
@@ -156,7 +178,7 @@ class Container(Workload):
             super().adopt(main)
         elif "init" not in self._notes:
             self._confirm_start()
-        self.loop.wake_at_end_of(self._process("monitor"))
+        self._watch_processes()
 
     def check(self, command: Sequence[str], give_up: Callable[[], bool]) -> Result:
         # Not by the API, through which podman keeps a process for five minutes after each check.
@@ -280,6 +302,7 @@ class Container(Workload):
     def reset(self) -> None:
         self._remove_container()
         self._forget()
+        self._cpu_of_earlier_commands = self._cpu_seconds
         super().reset()
 
     def remove(self) -> None:
@@ -292,7 +315,6 @@ class Container(Workload):
             with suppress(EngineDown, EngineError):
                 self._through_a_restart(partial(self._engine.remove, self._name))
         self._engine.close()
-        self.loop.wake_at_end_of(None)
         with suppress(OSError):
             self._notes_file.unlink()
         remove_tree(self.directory / "auth")  # where release 0.1 kept a login during a pull

@@ -21,6 +21,7 @@ from .workload import NOT_TEXT, TOO_LONG, NotStarted
 SCRATCH = "/scratch"
 MIN_RAM = 6 * 2**20  # docker refuses less
 MIN_MILLICORES = 10
+MIN_SHARES, MAX_SHARES = 2, 2**18
 MAX_OPEN_FILES = 2**20  # Linux's default ceiling
 MAX_ARGUMENT = 128 * 2**10
 MAX_ID = 2**31 - 1  # of a user or a group
@@ -42,6 +43,7 @@ class Options(NamedTuple):
     user: str
     labels: Mapping[str, str]
     millicores: int  # 0, here and below: the engine's default
+    cpu_shares: int  # its weight when the VM's vCPUs are all busy
     ram: int
     shm: int
     ulimits: Mapping[str, int]
@@ -62,6 +64,7 @@ def options_of(vm: Vm, spec: Json, scratch: Path, environment: Mapping[str, str]
         raise NotStarted("unsatisfiable", f"{vm.engine} takes no user or group above {MAX_ID}")
     millicores = min(max(spec["millicores"], MIN_MILLICORES), 1000 * (os.cpu_count() or 1))
     ram = spec["ram"] and max(spec["ram"], MIN_RAM)
+    claimed = spec["claim"].get("millicores", 0)
     return Options(
         image=spec["image"],
         command=spec["command"],
@@ -71,6 +74,7 @@ def options_of(vm: Vm, spec: Json, scratch: Path, environment: Mapping[str, str]
         user=user,
         labels=spec.get("labels", {}),
         millicores=spec["millicores"] and millicores,
+        cpu_shares=claimed and min(max(claimed * 1024 // 1000, MIN_SHARES), MAX_SHARES),
         ram=ram,
         shm=spec.get("shm") or ram,
         ulimits=_ulimits(ram),

@@ -10,6 +10,7 @@ they never get SIGPIPE: a container outlives a killed supervisor, and the next o
 
 from __future__ import annotations
 
+import fcntl
 import os
 import selectors
 import signal
@@ -56,6 +57,19 @@ def detach(work: Callable[[], object], crash_log: Path, keep: tuple[int, ...]) -
         time.sleep(CRASH_BACKOFF)  # or replacements that also crash would loop at full speed
     finally:
         os._exit(0)
+
+
+def detach_once(lock_file: Path, work: Callable[[], object], crash_log: Path) -> None:
+    """As `detach`, unless a process that was started with this lock still lives."""
+    lock = os.open(lock_file, os.O_RDWR | os.O_CREAT, 0o600)
+    try:
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return
+    else:
+        detach(work, crash_log, (lock,))
+    finally:
+        os.close(lock)
 
 
 def _close_all_but(keep: tuple[int, ...]) -> None:

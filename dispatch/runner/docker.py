@@ -60,6 +60,7 @@ class Docker(Engine):
                 "Init": True,
                 "LogConfig": {"Type": "none"},
                 "NanoCpus": options.millicores * 10**6,
+                "CpuShares": options.cpu_shares,
                 "Memory": options.ram,
                 "MemorySwap": options.ram,
                 "ShmSize": options.shm,

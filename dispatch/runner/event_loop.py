@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import errno
 import os
+import resource
 import select
 import shutil
 import signal
@@ -14,6 +15,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from .detach import ERRORS, OUTPUT, Fifos, detach, drain
+from .gauges import Reading
 from .output import Output, mark
 from .processes import Identity, become_subreaper, descendants, reap
 
@@ -29,6 +31,7 @@ class Child:
     def __init__(self, pid: int) -> None:
         self.pid = pid
         self.status: int | None = None  # -N after signal N
+        self.is_helper = False
 
     def kill(self) -> None:
         if self.status is None:  # its pid cannot be reused before we reap it
@@ -47,11 +50,12 @@ class EventLoop:
         self.terminated = False  # the VM is going down
         self.woken = False  # the session has changed one of our files
         self.childless = True
+        self.reaped = Reading(0, 0.0)  # the largest child's RAM and all their time, helpers aside
         self._directory = directory
         self._fifos = fifos
         self._sink = sink
         self._children: dict[int, Child] = {}
-        self._pidfd: int | None = None
+        self._pidfds: set[int] = set()
         self._unseen_events = False
         self._has_new_output = False
         self._notified_at = time.monotonic()
@@ -79,13 +83,20 @@ class EventLoop:
         self._arrivals.close()
         for descriptor in (signal.set_wakeup_fd(-1), self._signals, *self._readers, *self._fifos):
             os.close(descriptor)
+        for descriptor in self._pidfds:
+            os.close(descriptor)
 
     def _on_term(self, *_: object) -> None:
         self.terminated = True
 
-    def _on_end(self, pid: int, status: int) -> None:
+    def _on_end(self, pid: int, status: int, use: resource.struct_rusage) -> None:
         if child := self._children.pop(pid, None):
             child.status = status
+        if not (child and child.is_helper):
+            ram, seconds = self.reaped
+            self.reaped = Reading(
+                max(ram, use.ru_maxrss * 1024), seconds + use.ru_utime + use.ru_stime
+            )
 
     def notify(self) -> None:
         """Tells the session, if there is one, to read our files again."""
@@ -109,23 +120,21 @@ class EventLoop:
         return descriptor in ready
 
     def wake_at_end_of(self, process: Identity | None) -> None:
-        """For one process at a time that is not our child."""
-        if self._pidfd is not None:
-            self._poll.unregister(self._pidfd)
-            os.close(self._pidfd)
-            self._pidfd = None
+        """For a process that is not our child."""
         with suppress(OSError):  # before Linux 5.3, its end is noticed within MAX_WAIT
             if process and process.alive():
-                self._pidfd = os.pidfd_open(process.pid)
-                self._poll.register(self._pidfd, select.POLLIN)
+                self._pidfds.add(pidfd := os.pidfd_open(process.pid))
+                self._poll.register(pidfd, select.POLLIN)
 
     def _wait(self, timeout: float) -> set[int]:
         timeout = min(timeout, MAX_WAIT)
         if self._has_new_output:
             timeout = min(timeout, self._next_notice() - time.monotonic())
         ready = {descriptor for descriptor, _ in self._poll.poll(max(0, timeout) * 1000)}
-        if self._pidfd in ready:
-            self.wake_at_end_of(None)
+        for pidfd in self._pidfds & ready:
+            self._pidfds.remove(pidfd)
+            self._poll.unregister(pidfd)
+            os.close(pidfd)
         if self._fifos.control in ready:
             drain(self._fifos.control)
             self.woken = True
@@ -212,6 +221,7 @@ class EventLoop:
         with os.fdopen(os.memfd_create("helper"), "rb") as printed:
             both = printed.fileno()
             child = self.spawn(command, environment, cwd or self._directory, both, both)
+            child.is_helper = True
             while child.status is None and not give_up():
                 self.wait(0.2)
             child.kill()

@@ -38,6 +38,7 @@ def _arguments() -> argparse.Namespace:
     parser.add_argument("--gpu-stack", default="")
     parser.add_argument("--gpus", type=int, default=0)
     parser.add_argument("--orphan-timeout", type=float, default=0.0)
+    parser.add_argument("--spot", choices=["ec2", "gce", "azure"])
     parser.add_argument("--loopback", action="store_true")
     return parser.parse_args()
 
@@ -66,6 +67,7 @@ def main() -> None:
         elif given.command == "terminal":
             serve_terminal(vm, given.attempt)
         else:
-            serve(vm, given.gpus, 0.0 if loopback else given.orphan_timeout, given.dispatcher)
+            timeout = 0.0 if loopback else given.orphan_timeout
+            serve(vm, given.gpus, timeout, given.dispatcher, given.spot)
     except (Refusal, OSError) as error:
         sys.exit(str(error))

@@ -98,6 +98,8 @@ class Podman(Engine):
         limits: Json = {"pids": {"limit": -1}}  # the default of 2,048 counts threads too
         if options.millicores:
             limits["cpu"] = {"quota": options.millicores * CPU_PERIOD // 1000, "period": CPU_PERIOD}
+        if options.cpu_shares:
+            limits.setdefault("cpu", {})["shares"] = options.cpu_shares
         if options.ram:
             limits["memory"] = {"limit": options.ram, "swap": options.ram}
         return {

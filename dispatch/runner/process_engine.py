@@ -13,6 +13,7 @@ from pathlib import Path
 from . import record
 from .event_loop import EventLoop, Result
 from .files import read
+from .gauges import Reading, read_processes
 from .processes import Identity, descendants
 from .record import Ending
 from .vm import Vm
@@ -30,6 +31,9 @@ _NOT_THE_PROGRAMS_FAULT = (
 
 
 class PlainProcess(Workload):
+    # Finding its processes is slow, and the kernel tells what each has used when it ends.
+    first_reading_after = 0.25
+
     def __init__(self, vm: Vm, directory: Path, loop: EventLoop) -> None:
         super().__init__(vm, directory, loop)
         if self.scratch.is_symlink():
@@ -113,10 +117,16 @@ class PlainProcess(Workload):
         return self.unsupervised.gone() if self.unsupervised else self.loop.childless
 
     def signal(self, number: int) -> None:
-        for process in (
-            self.unsupervised.find() if self.unsupervised else descendants([os.getpid()])
-        ):
+        # Parents first: a shell that saw its child die could exit before its own trap had run.
+        for process in sorted(self._processes(), key=lambda it: (it.pid, it.pid)):
             process.signal(number)
+
+    def measure(self) -> Reading:
+        live, reaped = read_processes(() if self.gone() else self._processes()), self.loop.reaped
+        return Reading(max(live.ram, reaped.ram), live.cpu_seconds + reaped.cpu_seconds)
+
+    def _processes(self) -> set[Identity]:
+        return self.unsupervised.find() if self.unsupervised else descendants([os.getpid()])
 
     def ending(self) -> Ending:
         if self.child is None or self.child.status is None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import os
+import resource
 import signal
 from collections import defaultdict
 from collections.abc import Callable, Iterable
@@ -113,11 +114,11 @@ def become_subreaper() -> int:
     return reader
 
 
-def reap(on_end: Callable[[int, int], None]) -> bool:
-    """Passes on each ended child's pid and status (-N after signal N). True if children remain."""
+def reap(on_end: Callable[[int, int, resource.struct_rusage], None]) -> bool:
+    """Passes on each ended child's pid, status (-N after signal N) and use. True if some remain."""
     try:
-        while (reaped := os.waitpid(-1, os.WNOHANG))[0]:
-            on_end(reaped[0], os.waitstatus_to_exitcode(reaped[1]))
+        while (reaped := os.wait4(-1, os.WNOHANG))[0]:
+            on_end(reaped[0], os.waitstatus_to_exitcode(reaped[1]), reaped[2])
     except ChildProcessError:
         return False
     return True

@@ -46,6 +46,7 @@ class Record(NamedTuple):
     health: str = "starting"
     health_detail: str = ""
     status: int | None = None  # of its first process, if the session had to reap that
+    use: Json | None = None  # set with its ending
     ending: list[Any] | None = None
     seconds: float | None = None  # set last, once its processes and scratch have gone
 

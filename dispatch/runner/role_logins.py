@@ -1,7 +1,6 @@
 """Logins to a cloud's own registry, made from the VM's role.
 
 Only a registry named in `Dispatch.RoleRegistries` leads here, since this asks the metadata service.
-The variables that move these endpoints are those of the clouds' own SDKs.
 """
 
 from __future__ import annotations
@@ -14,14 +13,12 @@ import os
 import re
 import time
 from collections.abc import Mapping
-from http.client import HTTPConnection, HTTPException, HTTPSConnection
 from urllib.parse import urlencode, urlsplit
 
 from .logins import Login, LoginError
+from .metadata import NoAnswer, base_url, ec2_session, fetch
 from .wire import Json
 
-METADATA = "http://169.254.169.254"
-TIMEOUT = 10
 ECR_HOST = re.compile(r"\d{12}\.dkr\.ecr(?:-fips)?\.([a-z0-9-]+)\.(amazonaws\.com(?:\.cn)?)")
 ACR_USER = "00000000-0000-0000-0000-000000000000"  # which tells it that the password is a token
 
@@ -29,6 +26,9 @@ ACR_USER = "00000000-0000-0000-0000-000000000000"  # which tells it that the pas
 def role_login(cloud: str, registry: str) -> Login:
     try:
         return {"ec2": _ecr, "gce": _artifact_registry, "azure": _acr}[cloud](registry)
+    except NoAnswer as error:
+        hint = ": has the VM a role, and may the role pull images?" if error.status else ""
+        raise LoginError(f"{error}{hint}") from None
     except (KeyError, IndexError, TypeError, ValueError):
         raise LoginError(f"the VM's role gave no token for {registry}") from None
 
@@ -47,18 +47,16 @@ def _ecr(registry: str) -> Login:
     keys, body = _instance_profile_keys(), "{}"
     headers["x-amz-security-token"] = keys["Token"]
     headers["authorization"] = _signature(keys, region, headers, body)
-    answer = json.loads(_fetch("POST", f"{url.rstrip('/')}/", headers, body))
+    answer = json.loads(fetch("POST", f"{url.rstrip('/')}/", headers, body))
     token = base64.b64decode(answer["authorizationData"][0]["authorizationToken"]).decode()
     username, password = token.split(":", 1)
     return {"username": username, "password": password}
 
 
 def _instance_profile_keys() -> Json:
-    base = (os.environ.get("AWS_EC2_METADATA_SERVICE_ENDPOINT") or METADATA).rstrip("/")
-    lifetime = {"X-aws-ec2-metadata-token-ttl-seconds": "60"}
-    session = {"X-aws-ec2-metadata-token": _fetch("PUT", f"{base}/latest/api/token", lifetime)}
-    roles = f"{base}/latest/meta-data/iam/security-credentials/"
-    return dict(json.loads(_fetch("GET", roles + _fetch("GET", roles, session).strip(), session)))
+    session = ec2_session()
+    roles = f"{base_url('ec2')}/latest/meta-data/iam/security-credentials/"
+    return dict(json.loads(fetch("GET", roles + fetch("GET", roles, session).strip(), session)))
 
 
 def _signature(keys: Json, region: str, headers: Mapping[str, str], body: str) -> str:
@@ -78,41 +76,20 @@ def _signature(keys: Json, region: str, headers: Mapping[str, str], body: str) -
 
 
 def _artifact_registry(registry: str) -> Login:
-    host = os.environ.get("GCE_METADATA_HOST")
-    base = f"http://{host}" if host else METADATA
-    url = f"{base}/computeMetadata/v1/instance/service-accounts/default/token"
-    answer = json.loads(_fetch("GET", url, {"Metadata-Flavor": "Google"}))
+    url = f"{base_url('gce')}/computeMetadata/v1/instance/service-accounts/default/token"
+    answer = json.loads(fetch("GET", url, {"Metadata-Flavor": "Google"}))
     return {"username": "oauth2accesstoken", "password": answer["access_token"]}
 
 
 def _acr(registry: str) -> Login:
-    base = os.environ.get("AZURE_POD_IDENTITY_AUTHORITY_HOST") or METADATA
     query = {"api-version": "2018-02-01", "resource": "https://containerregistry.azure.net"}
-    url = f"{base}/metadata/identity/oauth2/token?{urlencode(query)}"
-    token = json.loads(_fetch("GET", url, {"Metadata": "true"}))["access_token"]
+    url = f"{base_url('azure')}/metadata/identity/oauth2/token?{urlencode(query)}"
+    token = json.loads(fetch("GET", url, {"Metadata": "true"}))["access_token"]
     form = urlencode({"grant_type": "access_token", "service": registry, "access_token": token})
     scheme = "http" if re.fullmatch(r"127(\.\d+){3}(:\d+)?", registry) else "https"  # as Docker
     headers = {"Content-Type": "application/x-www-form-urlencoded"}
-    answer = json.loads(_fetch("POST", f"{scheme}://{registry}/oauth2/exchange", headers, form))
+    answer = json.loads(fetch("POST", f"{scheme}://{registry}/oauth2/exchange", headers, form))
     return {"username": ACR_USER, "password": answer["refresh_token"]}
-
-
-def _fetch(method: str, url: str, headers: Mapping[str, str], body: str | None = None) -> str:
-    """Follows no redirect and uses no proxy, since a token must go only where it was meant to."""
-    parts = urlsplit(url)
-    kind = {"http": HTTPConnection, "https": HTTPSConnection}[parts.scheme]
-    connection, place = kind(parts.netloc, timeout=TIMEOUT), f"{parts.netloc}{parts.path}"
-    try:
-        connection.request(method, parts._replace(scheme="", netloc="").geturl(), body, headers)
-        response = connection.getresponse()
-        if response.status != 200:
-            problem = f"{place} answered {response.status}"
-            raise LoginError(f"{problem}: has the VM a role, and may the role pull images?")
-        return str(response.read(), "utf-8")
-    except (OSError, HTTPException) as error:
-        raise LoginError(f"{place} does not answer: {type(error).__name__}") from None
-    finally:
-        connection.close()
 
 
 def _sha256(text: str) -> str:

@@ -13,10 +13,10 @@ import sys
 import time
 from contextlib import suppress
 
-from . import input_cache, staging
+from . import input_cache, spot, staging
 from .attempts import Attempts
 from .daemons import Daemons
-from .detach import StatusFifos, drain
+from .detach import CONTROL, StatusFifos, drain, open_fifo
 from .event_loop import after
 from .files import read_json
 from .health import Health
@@ -64,7 +64,9 @@ def fence(vm: Vm, orphan_timeout: float, dispatcher: str) -> object:
     return previous
 
 
-def serve(vm: Vm, gpus: int, orphan_timeout: float, dispatcher: str) -> None:
+def serve(
+    vm: Vm, gpus: int, orphan_timeout: float, dispatcher: str, spot_cloud: str | None
+) -> None:
     os.umask(0o022)
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, MAX_OPEN_FILES), hard))
@@ -76,6 +78,8 @@ def serve(vm: Vm, gpus: int, orphan_timeout: float, dispatcher: str) -> None:
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
     if orphan_timeout:
         ensure_watchdog(vm)
+    if spot_cloud:
+        spot.ensure_watcher(vm, spot_cloud)
     Session(vm, health).run(previous)
 
 
@@ -91,6 +95,9 @@ class Session:
         self._selector.register(sys.stdin, selectors.EVENT_READ, self._read_requests)
         self._signals = become_subreaper()
         self._selector.register(self._signals, selectors.EVENT_READ, self._reap)
+        self._control = open_fifo(vm.state / CONTROL, os.O_RDWR | os.O_NONBLOCK)
+        self._selector.register(self._control, selectors.EVENT_READ, self._read_notice)
+        self._reclaimed = spot.reclaimed_at(vm) is not None
         status_fifos = StatusFifos(self._selector)
         self._daemons = Daemons(vm, status_fifos, self._announce)
         self._supervisors = SupervisorPool(vm, self._selector)
@@ -110,7 +117,12 @@ class Session:
 
     def _reap(self) -> None:
         drain(self._signals)
-        reap(self._attempts.note_end)
+        reap(lambda pid, status, _: self._attempts.note_end(pid, status))
+
+    def _read_notice(self) -> None:
+        drain(self._control)
+        self._reclaimed = spot.reclaimed_at(self._vm) is not None
+        self._announce()
 
     def _announce(self) -> None:
         if not self._announced:
@@ -181,6 +193,7 @@ class Session:
             "daemons": self._daemons.describe(),
             "broken": self._health.faults(),
             "boot_id": BOOT,
+            "reclaimed": self._reclaimed,
         }
         self._announced = False
         return {"report": report, "sequence": self._sequence}

@@ -11,10 +11,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from . import executors, record
+from . import executors, meter, record, spot
 from .daemon_files import unready_daemons
 from .detach import Fifos
-from .engines import await_stop, kill, make_workload
+from .engines import kill, make_workload
 from .event_loop import EventLoop
 from .files import flush, size_of
 from .health_check import HealthCheck
@@ -29,9 +29,11 @@ from .workload import GOING_DOWN, NOT_TEXT, STATUS_LOST, TOO_LONG, NotStarted, e
 # Results of shorter runs are not synced to disk: if a crash loses one, it is cheap to run again.
 FLUSH_AFTER = 5.0
 SHUTDOWN_GRACE = 0.5
+COLLECTION_TIME = 3.0  # before a spot VM is taken, for the last of the output to be fetched
 REAPING_GRACE = 2.0  # for the session to note the status of a container that it inherited
 
 CANCELLED = Ending("cancelled", None, "stopped by the dispatcher")
+RECLAIMED = Ending("vm_lost", None, "the cloud reclaimed its spot VM")
 REBOOTED = Ending("vm_lost", None, "the VM rebooted")
 CORRUPT = Ending("vm_lost", None, "its record on the VM is corrupt")
 # Not vm_lost, which would repeat a command that has finished. Docker also uses 255 for this.
@@ -65,6 +67,8 @@ class Supervisor:
         self._loop = loop
         self._workload = make_workload(vm, self._record.engine or vm.engine, directory, self._loop)
         self._staging = Staging(vm, directory, loop, self._interruption)
+        self._meter: meter.Meter | None = None
+        self._reclaimed_at = spot.reclaimed_at(vm)
 
     def run(self, spec: Json) -> Ending:
         try:
@@ -78,6 +82,8 @@ class Supervisor:
         if not self._staging.has_outputs:
             return ending
         self._note(ran=ending)
+        if self._meter:
+            self._meter.finish()  # the upload is no part of its run time
         return self._staging.store(ending)
 
     def _run_executors(self, spec: Json) -> Ending:
@@ -175,6 +181,9 @@ class Supervisor:
         return self._store_outputs(ending) if before.boot else CORRUPT
 
     def _follow(self, spec: Json) -> Ending:
+        devices = self._record.claim["gpus"] if self._record.claim else ()
+        so_far = meter.load(self._directory)  # under an earlier supervisor
+        self._meter = self._meter or meter.Meter(self._workload, devices, so_far)
         started, limit = self._record.started, self._record.time_limit
         deadline = started + limit if started is not None and limit else math.inf
         check = HealthCheck(self._workload, self._record.health_check, self._record.health, spec)
@@ -186,7 +195,7 @@ class Supervisor:
             if news := check.run_if_due(self._is_over):
                 self._note(**news)
                 self._loop.notify()
-            self._loop.wait(min(deadline, check.due) - time.monotonic())
+            self._loop.wait(min(deadline, check.due, self._meter.update()) - time.monotonic())
         self._kill()
         ending = self._how_it_ended()
         if ending.exit_code in (128 + signal.SIGTERM, 128 + signal.SIGKILL):
@@ -210,23 +219,29 @@ class Supervisor:
     def _interruption(self) -> Ending | None:
         if self._loop.woken:
             self._loop.woken = False
+            self._reclaimed_at = spot.reclaimed_at(self._vm)
             if record.load(self._directory).cancelled:
                 self._record = self._record._replace(cancelled=True)
         if self._record.cancelled:
             return CANCELLED
+        if self._reclaimed_at is not None:
+            return RECLAIMED
         return GOING_DOWN if self._loop.terminated else None
 
     def _stop(self, reason: Ending) -> Ending:
-        if reason is not GOING_DOWN:
-            since = self._record.stopping
-            if since is None:
-                since = time.monotonic()
-                self._note(stopping=since)
-                self._loop.notify()
-                self._workload.signal(signal.SIGTERM)
-            await_stop(self._workload, since + self._record.stop_timeout)
+        since = self._record.stopping
+        if since is None:
+            since = time.monotonic()
+            self._note(stopping=since)
+            self._loop.notify()
+            self._workload.signal(signal.SIGTERM)
+        deadline = since + self._record.stop_timeout
+        # If the time is too short for both, the checkpoint matters more than the output.
+        if self._reclaimed_at and self._reclaimed_at - since > 2 * COLLECTION_TIME:
+            deadline = min(deadline, self._reclaimed_at - COLLECTION_TIME)
+        self._loop.pause(deadline - time.monotonic(), self._workload.gone)
         self._kill()
-        if reason is GOING_DOWN:
+        if reason.cause == "vm_lost":
             return reason
         return reason._replace(exit_code=self._how_it_ended().exit_code)
 
@@ -239,6 +254,7 @@ class Supervisor:
 
     def conclude(self, ending: Ending) -> None:
         self._note(ending=ending)  # first, since a later supervisor could not work it out
+        use = self._meter.finish() if self._meter else None
         self._loop.copy_output()
         self._workload.remove()  # before the last of the output, which may need the room
         self._staging.remove()
@@ -252,7 +268,8 @@ class Supervisor:
             flush(self._vm.output(self._directory.name))
             flush(self._directory / SWITCHES)
             flush(self._directory / "record")
-        while not self._try_to_add(ending=ending, seconds=seconds) and not self._loop.terminated:
+        result = {"ending": ending, "use": use, "seconds": seconds}
+        while not self._try_to_add(**result) and not self._loop.terminated:
             self._loop.pause(1)
 
     def _note(self, **facts: Any) -> None:

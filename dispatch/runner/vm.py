@@ -53,6 +53,10 @@ class Vm(NamedTuple):
         return self.state / "engine-fault"
 
     @property
+    def spot_notice(self) -> Path:
+        return self.state / "spot-notice"
+
+    @property
     def crash_log(self) -> Path:
         return self.state / "last-crash"
 

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import fcntl
-import os
 import signal
 import subprocess
 import time
 from functools import partial
 
-from .detach import detach, wake
+from .detach import detach_once, wake
 from .files import read_json
 from .vm import ATTEMPT_NAME, Vm, entries
 
@@ -17,15 +15,7 @@ MAX_SLEEP = 60.0
 
 
 def ensure_watchdog(vm: Vm) -> None:
-    lock = os.open(vm.state / "watchdog", os.O_RDWR | os.O_CREAT, 0o600)
-    try:
-        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return
-    else:
-        detach(partial(_watch, vm), vm.crash_log, (lock,))
-    finally:
-        os.close(lock)
+    detach_once(vm.state / "watchdog", partial(_watch, vm), vm.crash_log)
 
 
 def _watch(vm: Vm) -> None:

@@ -13,6 +13,7 @@ from pathlib import Path
 
 from .event_loop import Child, EventLoop, Result
 from .files import remove_tree
+from .gauges import Reading
 from .processes import Identity, Unsupervised, identify
 from .record import Ending
 from .vm import Vm
@@ -36,6 +37,8 @@ class NotStarted(Exception):
 
 
 class Workload(ABC):
+    first_reading_after = 0.0  # seconds from its start
+
     def __init__(self, vm: Vm, directory: Path, loop: EventLoop) -> None:
         self.vm = vm
         self.directory = directory
@@ -74,6 +77,14 @@ class Workload(ABC):
     def reset(self) -> None:
         """Lets another command start in the same scratch, once this one has gone."""
         self.child = None
+
+    @abstractmethod
+    def measure(self) -> Reading | None:
+        """The RAM that it needs, and its CPU time so far. None if that cannot be told just now."""
+
+    def is_ending(self) -> bool:
+        """Whether this may be the last chance to `measure` it."""
+        return False
 
     def remove(self) -> None:
         remove_tree(self.scratch)

@@ -60,6 +60,9 @@ class Backend(ABC):
     def may_still_run(self, queued: Status, sync: SyncState) -> bool:
         """Whether an earlier attempt may be alive on an instance that has not been probed."""
 
+    def resize(self, uuid: str) -> None:  # noqa: B027 (some give only what is asked for)
+        """Settles the shape of a container that holds no room, or is losing it."""
+
     def has_news(self, entry: Entry, run: Run) -> bool:
         """Whether there is something to `report`."""
         return False

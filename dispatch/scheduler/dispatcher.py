@@ -62,7 +62,7 @@ class Dispatcher:
             tasks.create_task(self.backend.follow_queue(), name="follow changes")
 
     async def reconfigure(self, settings: Settings) -> None:
-        """Takes new daemons and secrets. `settings` must differ in nothing else."""
+        """Takes new daemons, secrets, spot prices and WarmInstances, and nothing else."""
         self.backend.settings = settings
         self.pool.configure(settings.daemons)
         await self.mirror.choose_again(Chooser(settings))

@@ -129,7 +129,10 @@ class Scheduler:
             self._sync = sync
             uuids = list(self._undecided | dict.fromkeys(uuids))
         for uuid in uuids:
-            entry, runs = self._mirror.entries.get(uuid), self._pool.runs.get(uuid, ())
+            runs = self._pool.runs.get(uuid, ())
+            if all(run.is_evicted for run in runs):
+                self._backend.resize(uuid)
+            entry = self._mirror.entries.get(uuid)
             step = reconcile(uuid, entry, runs, sync, self._backend)
             self._index(step, entry, runs)
             self._meter(uuid, entry, runs[-1] if runs else None)
@@ -167,7 +170,9 @@ class Scheduler:
         if entry and (reason or (step.action is Action.WAIT and step.reason)):
             why = Why(reason or step.reason, entry.container.team, entry.status.state.held)
             self.parked.put(uuid, why)
-        if entry and placeable and not reason and uuid not in executor.busy:
+        # One that is being evicted already counts as demand, so that its next VM boots meanwhile.
+        evicted = any(run.is_evicted for run in runs)
+        if entry and (evicted or (placeable and not reason and uuid not in executor.busy)):
             rank, kind = -entry.status.priority, entry.container.kind
             account = self.budgets.account_of(entry.container)
             self.pending.put(
@@ -256,7 +261,7 @@ class Scheduler:
         pool, now = self._pool, self._clock.now()
         for action in decided.actions[:MAX_ACTIONS]:  # each brings on another pass
             match action:
-                case Start(uuid, key):
+                case Start(uuid, key) if uuid not in pool.runs:
                     entry, instance = self._mirror.entries[uuid], pool.instances[key]
                     self.pending.remove(uuid)
                     pool.handle(

@@ -35,6 +35,7 @@ from dispatch.service.heap import tend_heap
 from dispatch.service.listen import listen, runner_of
 from dispatch.service.locks import sole_dispatcher
 from dispatch.service.spending import follow_spending, load_spending
+from dispatch.service.spot_prices import run_at_spot_prices
 from dispatch.service.systemd import notify
 
 log = structlog.get_logger()
@@ -95,7 +96,7 @@ async def _run(service: Service, sighup: asyncio.Event) -> None:
 
     try:
         async with asyncio.TaskGroup() as tasks:
-            tasks.create_task(service.dispatcher.run(), name="dispatcher")
+            tasks.create_task(run_at_spot_prices(service.dispatcher), name="dispatcher")
             tasks.create_task(_reload_on(sighup, service.dispatcher), name="reload")
             tasks.create_task(tend_heap(workload), name="heap")
             if isinstance(service.controller, Store):
@@ -201,13 +202,7 @@ def _reloaded(current: Settings) -> Settings | None:
 
 def _with_reloaded_keys(current: Settings, written: Settings) -> Settings:
     changes = {name: getattr(written.dispatch, name) for name in RELOADED}
-    fields = {name: getattr(current, name) for name in Settings.model_fields}
-    fields |= {
-        "dispatch": current.dispatch.model_copy(update=changes),
-        "locations": written.locations,
-    }
-    # Not model_copy, which would also copy what was derived from the old values.
-    return Settings.model_construct(**fields)
+    return current.with_dispatch(**changes).changed(locations=written.locations)
 
 
 def _raise_open_file_limit() -> None:

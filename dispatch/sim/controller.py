@@ -2,7 +2,7 @@
 
 import asyncio
 from bisect import bisect_left, bisect_right, insort
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
@@ -17,6 +17,7 @@ from dispatch.model.controller import (
     Receipt,
     Usage,
 )
+from dispatch.model.sizing import MAX_SAMPLES, Profile, Sample, Size, suggest
 from dispatch.runner.wire import OUTPUT_PIECE
 
 IDENTITY = "zzzzz-gj3su-000000000000000"
@@ -32,6 +33,7 @@ class Record:
     output: dict[int, bytes] = field(default_factory=dict)  # by attempt
     parcels: dict[int, bytes] = field(default_factory=dict)  # its kept outputs, likewise
     dependents: list[str] = field(default_factory=list)  # those that read them
+    sizes: dict[int, Size] = field(default_factory=dict)
 
     @property
     def status(self) -> Status:
@@ -44,6 +46,9 @@ class Record:
             locked_by,
             lifecycle.lock_count,
             self.revision,
+            lifecycle.not_before,
+            lifecycle.next_ram,
+            lifecycle.losses,
         )
 
 
@@ -57,6 +62,7 @@ class MemoryController:
         self.records: dict[str, Record] = {}
         self.usage: dict[str, Usage] = {}
         self.charges: dict[Attempt, Charge] = {}
+        self._samples: dict[Profile, list[Sample]] = {}
         self._limits = rules.Limits(containers.max_dispatch_attempts, containers.max_retry_attempts)
         self._poll_seconds = containers.cloud_vms.poll_interval
         self._held: set[str] = set()
@@ -141,17 +147,31 @@ class MemoryController:
 
     async def report(self, progress: Progress) -> Receipt:
         uuid, number = progress.attempt
-        lifecycle, outputs = self._lifecycle(uuid), self.records[uuid].output
+        lifecycle, record, learned = self._lifecycle(uuid), self.records[uuid], None
+        after, outputs = rules.report(lifecycle, progress, self._limits), record.output
         if lifecycle.is_running_attempt(number):
             output = outputs.get(number, b"")
             if progress.offset > len(output):
-                return Receipt(self.records[uuid].status, len(output))
+                return Receipt(record.status, len(output))
             if progress.output:
                 outputs[number] = output + progress.output[len(output) - progress.offset :]
             if progress.charge:
                 self.charges[progress.attempt] = progress.charge
-        status = self.change(uuid, rules.report(lifecycle, progress, self._limits))
-        return Receipt(status, len(outputs.get(number, b"")))
+            if progress.size:
+                record.sizes[number] = progress.size
+            if progress.ending:
+                container, given = record.container, record.sizes.get(number)
+                after = rules.run_larger(lifecycle, progress.ending, container, given) or after
+                if sample := rules.lesson(after, progress, container, record.sizes):
+                    learned = container.profile, self.learn(container.profile, sample)
+        return Receipt(self.change(uuid, after), len(outputs.get(number, b"")), learned)
+
+    def learn(self, profile: Profile, sample: Sample) -> Size:
+        self._samples[profile] = [*self._samples.get(profile, ()), sample][-MAX_SAMPLES:]
+        return suggest(profile, self._samples[profile])
+
+    async def learned_sizes(self) -> Mapping[Profile, Size]:
+        return {profile: suggest(profile, samples) for profile, samples in self._samples.items()}
 
     async def read_input(self, uuid: str, number: int) -> AsyncIterator[bytes]:
         """Every input is another container's output."""

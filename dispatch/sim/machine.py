@@ -18,6 +18,7 @@ from dispatch.model.host import (
     Transfer,
 )
 from dispatch.model.resources import InstanceType
+from dispatch.model.use import Use
 
 SUCCESS = Ending(Cause.EXIT, 0)
 
@@ -32,6 +33,7 @@ class Program:
     seconds_to_stop: float = 0.0
     parcel: bytes = b""  # what it leaves for the controller to keep, if it succeeds
     seconds_to_ready: float | None = None  # until its health check passes, if it ever does
+    use: Use = Use()  # noqa: RUF009 (it is a tuple)
 
 
 @dataclass(frozen=True, slots=True)
@@ -88,6 +90,7 @@ class Machine:
     destroyed_at: float | None = None
     reachable: bool = True
     broken: str = ""
+    reclaimed: bool = False
     boots: int = 1
     session: int = 0  # a new one fences off those before it
     tasks: dict[Attempt, Task] = field(default_factory=dict)
@@ -105,7 +108,8 @@ class Machine:
 
     def report(self) -> Report:
         processes = [*map(_process, self.tasks.values())]
-        return Report(processes, [*self.daemons.values()], self.broken, str(self.boots))
+        daemons = [*self.daemons.values()]
+        return Report(processes, daemons, self.broken, str(self.boots), reclaimed=self.reclaimed)
 
     def start(self, launch: Launch) -> None:
         if launch.attempt in self.refused:
@@ -133,10 +137,19 @@ class Machine:
         elif task.phase is Phase.STARTING:
             self.end(task, Ending(Cause.CANCELLED))
         elif task.phase is Phase.RUNNING:
-            task.phase = Phase.STOPPING
-            stopped = Ending(Cause.CANCELLED, 143)
-            self._after(task.program.seconds_to_stop, task, lambda: self.end(task, stopped))
-            self.announce()
+            self._terminate(task, Ending(Cause.CANCELLED, 143))
+
+    def give_spot_notice(self) -> None:
+        self.reclaimed = True
+        for task in self.tasks.values():
+            if task.phase is Phase.RUNNING:
+                self._terminate(task, Ending(Cause.VM_LOST, detail="the cloud reclaimed it"))
+        self.announce()
+
+    def _terminate(self, task: Task, ending: Ending) -> None:
+        task.phase = Phase.STOPPING
+        self._after(task.program.seconds_to_stop, task, lambda: self.end(task, ending))
+        self.announce()
 
     def end(self, task: Task, ending: Ending) -> None:
         if task.ending is None:
@@ -251,6 +264,7 @@ def _process(task: Task) -> Process:
         ending=task.ending,
         transfer=Transfer(awaited=task.awaited, parcel_size=len(task.parcel)),
         health=task.health,
+        use=task.program.use if task.ending else Use(),
     )
 
 

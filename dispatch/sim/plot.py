@@ -22,7 +22,7 @@ def plot(schedule: Schedule) -> str:
     end = max((it.ordered + it.billed_seconds for it in rentals), default=begin + 60)
     moments = [begin + (end - begin) * x / WIDTH for x in range(WIDTH + 1)]
     vms = _steps((it.ordered, it.destroyed, 1) for it in rentals)
-    waiting = _steps((rows[it.row].submit_s, it.start, 1) for it in schedule.placements)
+    waiting = _steps((rows[it.row].submit_s, it.start, 1) for it in schedule.first_attempts)
     rate = _steps((it.ordered, it.ordered + it.billed_seconds, it.type.price) for it in rentals)
     panels = [
         ("VMs", "#2a6fb0", _peaks(vms, moments)),
@@ -31,7 +31,7 @@ def plot(schedule: Schedule) -> str:
     ]
     waits = schedule.waits
     title = (
-        f"Simulated under {schedule.policy}: {len(schedule.placements):,} containers, "
+        f"Simulated under {schedule.policy}: {len(schedule.first_attempts):,} containers, "
         f"${schedule.bill:,.2f}, mean wait {waits.mean:.1f} s, p95 {waits.p95} s"
     )
     size = f'width="{LEFT + WIDTH + 30}" height="{TOP + len(panels) * (HEIGHT + GAP)}"'

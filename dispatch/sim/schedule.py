@@ -1,7 +1,7 @@
 """What happened in a simulation, and the figures that follow from it."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from math import fsum
 from typing import NamedTuple
@@ -28,10 +28,15 @@ class Rental(NamedTuple):
 
 
 class Placement(NamedTuple):
+    """One attempt."""
+
     row: int
     instance: str
     start: int
     gpus: tuple[int, ...]
+    vcpus: float
+    ram: int
+    seconds: int
 
 
 class Waits(NamedTuple):
@@ -54,8 +59,17 @@ class Schedule:
         return fsum(rental.cost for rental in self.rentals)
 
     @property
+    def first_attempts(self) -> Collection[Placement]:
+        return {it.row: it for it in reversed(self.placements)}.values()
+
+    @property
+    def run_seconds(self) -> int:
+        """Of all attempts together."""
+        return sum(it.seconds for it in self.placements)
+
+    @property
     def waits(self) -> Waits:
-        waits = sorted(it.start - self.rows[it.row].submit_s for it in self.placements)
+        waits = sorted(it.start - self.rows[it.row].submit_s for it in self.first_attempts)
         if not waits:
             return Waits()
         nearest_ranks = (-(-len(waits) * percent // 100) for percent in (50, 95, 100))
@@ -65,7 +79,7 @@ class Schedule:
     def makespan(self) -> int:
         if not self.placements:
             return 0
-        last_end = max(it.start + self.rows[it.row].runtime_s for it in self.placements)
+        last_end = max(it.start + it.seconds for it in self.placements)
         return last_end - min(row.submit_s for row in self.rows)
 
     def figures(self) -> dict[str, object]:
@@ -77,10 +91,14 @@ class Schedule:
             "bill": self.bill,
             "wait": self.waits._asdict(),
             "makespan": self.makespan,
+            "attempts": len(self.placements),
+            "run_seconds": self.run_seconds,
         }
 
     def json_lines(self) -> Iterator[str]:
+        is_measured = any((it.peak_ram, it.cpu_seconds) != (None, None) for it in self.rows)
+        fields = Placement._fields if is_measured else ("row", "instance", "start", "gpus")
         for rental in self.rentals:
             yield json.dumps(rental._asdict() | {"type": rental.type.name}) + "\n"
         for placement in self.placements:
-            yield json.dumps(placement._asdict()) + "\n"
+            yield json.dumps(dict(zip(fields, placement, strict=False))) + "\n"

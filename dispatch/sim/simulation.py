@@ -8,27 +8,29 @@ from functools import partial
 from math import ceil, inf
 from random import Random
 from sys import maxsize
-from typing import Any, cast
+from typing import cast
 
 import structlog
 from pydantic import SecretStr
 
 from dispatch.backends.native.backend import NativeBackend
 from dispatch.config.settings import Settings
-from dispatch.model.container import Container
+from dispatch.model.container import Cause, Container, Ending
 from dispatch.model.host import Launch
+from dispatch.model.sizing import sample_of
 from dispatch.placement.capacity import Shape
 from dispatch.placement.chooser import Chooser
 from dispatch.scheduler.dispatcher import Dispatcher
 from dispatch.sim.cloud import BOOT_SECONDS, MemoryCloud
 from dispatch.sim.controller import MemoryController
 from dispatch.sim.loop import VirtualClock, VirtualLoop, run_virtually
-from dispatch.sim.machine import Machine, Program, Software, Task
+from dispatch.sim.machine import SUCCESS, Machine, Program, Software, Task
 from dispatch.sim.schedule import Placement, Rental, Schedule
 from dispatch.sim.workload import Row
 
 SET_ID = "simulation"
 BLANK = SecretStr("")
+OUT_OF_MEMORY = Ending(Cause.OUT_OF_MEMORY, 137)
 SELDOM = 30 * 86400.0
 
 
@@ -38,6 +40,7 @@ def simulate(
     on_row_done: Callable[[], None] = lambda: None,
     boot_seconds: int = round(BOOT_SECONDS),
     jitter_seconds: int = 0,
+    learn_from: Sequence[Row] = (),
 ) -> Schedule:
     """Each boot takes `boot_seconds`, give or take up to `jitter_seconds`."""
 
@@ -45,6 +48,7 @@ def simulate(
         simulation = _Simulation(rows, faultless(settings), on_row_done)
         simulation.cloud.boot_seconds = boot_seconds
         simulation.cloud.boot_jitter = partial(Random(0).randint, -jitter_seconds, jitter_seconds)
+        simulation.learn(learn_from)
         return await simulation.run()
 
     with no_logs():
@@ -58,16 +62,11 @@ def faultless(settings: Settings) -> Settings:
     cloud_vms = settings.containers.cloud_vms.model_copy(
         update=dict.fromkeys(intervals, SELDOM) | unlimited
     )
-    # The secrets' files may be on another machine.
-    standalone = {
-        "controller": "builtin",
-        "secrets": dict.fromkeys(settings.dispatch.secrets, BLANK),
-    }
-    sections: dict[str, Any] = {name: getattr(settings, name) for name in Settings.model_fields} | {
-        "containers": settings.containers.model_copy(update={"cloud_vms": cloud_vms}),
-        "dispatch": settings.dispatch.model_copy(update=standalone),
-    }
-    return Settings.model_construct(**sections)  # a copy would keep what the original has cached
+    enforcing = {"cloud_vms": cloud_vms, "runtime_engine": "docker"}
+    return settings.with_dispatch(
+        controller="builtin",
+        secrets=dict.fromkeys(settings.dispatch.secrets, BLANK),  # their files may be elsewhere
+    ).changed(containers=settings.containers.model_copy(update=enforcing))
 
 
 @contextmanager
@@ -94,6 +93,7 @@ class _Simulation:
         self._loop = cast(VirtualLoop, asyncio.get_running_loop())
         self._schedule = Schedule(settings.dispatch.policy, rows)
         self._unfinished = len(rows)
+        self._all_done = asyncio.Event()
         self._vm_gone = asyncio.Event()
         self._last_pass = -1
         clock = VirtualClock()
@@ -108,15 +108,30 @@ class _Simulation:
             rng=Random(0),
         )
 
+    def learn(self, rows: Sequence[Row]) -> None:
+        for row in rows:
+            profile = row.container("").profile
+            if row.kind and (sample := sample_of(profile, row.use())):
+                self._controller.learn(profile, sample)
+
     async def run(self) -> Schedule:
         async with asyncio.TaskGroup() as tasks:
             dispatcher = tasks.create_task(self._dispatcher.run(self._pace), name="dispatcher")
             await self._submit()
-            while self._unfinished or self.cloud.machines:
+            if self._unfinished:
+                await self._all_done.wait()
+            await self._let_warm_instances_go()
+            while self.cloud.machines:
                 self._vm_gone.clear()
                 await self._vm_gone.wait()
             dispatcher.cancel()
         return self._schedule
+
+    async def _let_warm_instances_go(self) -> None:
+        settings = self._dispatcher.settings
+        if settings.dispatch.warm_instances:
+            await self._dispatcher.reconfigure(settings.with_dispatch(warm_instances={}))
+            self._dispatcher.mirror.wake_subscribers()
 
     async def _pace(self, took: float) -> None:
         """One pass a second at most, after all else that happens in that second."""
@@ -136,7 +151,7 @@ class _Simulation:
         for number, row in sorted(enumerate(self._rows), key=lambda pair: pair[1].submit_s):
             if row.submit_s > self._loop.time():
                 await asyncio.sleep(row.submit_s - self._loop.time())
-            container = Container(f"{number:09}", row.request(), kind=row.kind)
+            container = row.container(f"{number:09}")
             if reason := self._why_unsatisfiable(container):
                 self._schedule.unsatisfiable[number] = reason
                 self._row_done()
@@ -152,14 +167,22 @@ class _Simulation:
         return shape.error
 
     def _program(self, machine: Machine, launch: Launch) -> Program:
-        return Program(self._rows[int(launch.attempt.uuid)].runtime_s)
+        """With too few vCPUs it runs longer. With too little RAM it dies, but only at the end."""
+        row = self._rows[int(launch.attempt.uuid)]
+        use, seconds = row.use(), row.runtime_s
+        if use.cpu_seconds:
+            seconds = max(seconds, ceil(round(1000 * use.cpu_seconds / launch.claim.millicores, 6)))
+        if (use.peak_ram or 0) > launch.request.ram:
+            return Program(seconds, OUT_OF_MEMORY)
+        return Program(seconds, use=use)
 
     def _note(self, event: str, machine: Machine, task: Task | None) -> None:
         now, instance = round(self._loop.time()), machine.vm.id
         if event == "started" and task:
-            row, gpus = int(task.launch.attempt.uuid), task.launch.claim.gpus
-            self._schedule.placements.append(Placement(row, instance, now, gpus))
-        elif event == "ended":
+            row, claim = int(task.launch.attempt.uuid), task.launch.claim
+            size = claim.millicores / 1000, task.launch.request.ram, round(task.program.seconds)
+            self._schedule.placements.append(Placement(row, instance, now, claim.gpus, *size))
+        elif event == "ended" and task and task.ending == SUCCESS:
             self._row_done()
         elif event == "destroyed":
             rental = Rental(instance, machine.type, round(machine.ordered_at), now)
@@ -169,3 +192,5 @@ class _Simulation:
     def _row_done(self) -> None:
         self._unfinished -= 1
         self._on_row_done()
+        if not self._unfinished:
+            self._all_done.set()

@@ -3,6 +3,7 @@
 import pytest
 
 from tests.cloud.conftest import FAKES
+from tests.runner.metadata import metadata  # noqa: F401
 from tests.support.fake_cloud import LOSE_REPLY, THROTTLE
 from tests.support.loopback import Loopback
 from tests.support.service import patched, serve  # noqa: F401
@@ -75,6 +76,37 @@ def test_work_on_a_spot_vm_that_is_taken_runs_again_and_the_remains_go(fake, ser
     service.command("cancel", uuid)
     service.until(lambda: len(service.logged("container ended")) == 2 and not fake.resources())
     assert [line["Cause"] for line in service.logged("container ended")] == ["vm_lost", "cancelled"]
+
+
+def test_after_a_spot_notice_it_checkpoints_and_finishes_elsewhere(
+    metadata,  # noqa: F811
+    fake,
+    service,
+    tmp_path,
+):
+    service.configure(InstanceTypes={"cheap": {"Preemptible": True}})
+    script = f"""
+        cd {tmp_path}; [ -e checkpoint ] && exec cat checkpoint
+        trap 'until [ -e go ]; do sleep 0.1; done; echo half done >checkpoint; exit 0' TERM
+        touch begun; sleep 600 & wait"""
+    record = {"command": ["sh", "-c", script], "preemptible": True, "stop_timeout": "2m"}
+    (uuid,) = service.start().submit(record)
+    service.until((tmp_path / "begun").exists, "it to begin")
+    (doomed,) = fake.vms
+
+    metadata.spot_notices.append(doomed)
+
+    service.until(lambda: len(fake.vms) == 2, "a replacement, while it is still checkpointing")
+    (tmp_path / "go").touch()
+    first, second = service.finished(uuid)["attempts"]
+    assert "reclaimed" in first["ending"]["detail"]
+    assert first["instance"] != second["instance"]
+    assert (second["ending"]["exit_code"], service.command("logs", uuid).stdout[-10:]) == (
+        0,
+        "half done\n",
+    )
+    assert service.metric("dispatch_spot_notices_total") == 1
+    service.until(lambda: not fake.resources())
 
 
 def test_a_wrong_image_is_told_once_in_the_clouds_words(fake, service):

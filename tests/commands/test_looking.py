@@ -67,7 +67,7 @@ async def test_failed_says_which_and_why(user, history):
 
 async def test_csv_is_a_workload_of_what_ran(user, history):
     result = await user("containers", "--all", "--csv")
-    assert [",".join(row) for row in csv.reader(result.stdout.splitlines())] == [
+    assert [",".join(row[:8]) for row in csv.reader(result.stdout.splitlines())] == [
         "submit_s,runtime_s,vcpus,ram_bytes,scratch_bytes,gpus,priority,kind",
         "0,30,2,268435456,1000000000,1,500,align-",
         "0,1,1,268435456,0,0,7,'=cmd(),",

@@ -201,7 +201,7 @@ async def test_output_sent_twice_or_overlapping_is_kept_once(controller):
 async def test_an_ending_waits_for_output_that_is_missing(controller):
     attempt = await controller.start(await controller.submit_one(), b"ab")
     late = Progress(attempt, offset=5, output=b"z", ending=Ending(Cause.EXIT, 0))
-    status, size = await controller.store.report(late)
+    status, size, _ = await controller.store.report(late)
     assert (status.state, size) == (State.RUNNING, 2)
 
 

@@ -44,3 +44,33 @@ def test_work_that_a_restart_of_docker_cut_short_runs_again(docker, service, tmp
     attempts = service.finished(uuid)["attempts"]
     assert [attempt["ending"]["cause"] for attempt in attempts] == ["vm_lost", "exit"]
     assert (tmp_path / "finished").exists()
+
+
+def test_a_batch_is_sized_from_its_use_and_that_outlives_a_restart(docker, serve):
+    service = serve(
+        Containers={"RuntimeEngine": "docker"},
+        Dispatch={"RightSize": True},
+        InstanceTypes={"only": {"VCPUs": 8, "RAM": "256MiB", "Price": 0.1}},
+    )
+
+    def run(*mebibytes):
+        """Returns their attempts, and on how many VMs they began."""
+        hold = "dd if=/dev/zero bs={}M count=1 | {{ sleep 1; cat >/dev/null; }}"
+        common = {"name": "hold", "image": docker.image, "ram": "160MiB"}
+        commands = (["sh", "-c", f"set -o pipefail; {hold.format(it)}"] for it in mebibytes)
+        uuids = service.submit(*(common | {"command": it} for it in commands))
+        attempts = [service.finished(uuid)["attempts"] for uuid in uuids]
+        assert all(it[-1]["ending"]["exit_code"] == 0 for it in attempts)
+        return uuids[-1], attempts, len({it[0]["instance"] for it in attempts})
+
+    _, _, vms_at_first = run(36, 36, 36, 36)
+    _, (*_, outlier), vms_then = run(36, 36, 36, 130)
+    service.stop()
+    service.start()
+    uuid, ((attempt,),), _ = run(36)
+
+    assert vms_then <= 2 < vms_at_first
+    assert [it["ending"]["cause"] for it in outlier] == ["out_of_memory", "exit"]
+    assert 36 << 20 <= attempt["peak_ram"] < attempt["ram"] <= 80 << 20
+    assert "RAM: its kind needed" in service.command("show", uuid).stdout
+    assert service.command("sizes").stdout.splitlines()[1].split()[:3] == ["hold", "9", "1/160MiB"]

@@ -3,6 +3,8 @@
 import base64
 import json
 import threading
+from datetime import UTC, datetime, timedelta
+from email.utils import format_datetime
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qs, urlsplit
 
@@ -32,8 +34,26 @@ class Handler(BaseHTTPRequestHandler):
                 *parse_qs(url.query)
             }
             self.answer(asked and '{"access_token": "identity-token"}')
+        elif url.path == "/latest/meta-data/spot/instance-action" and in_session:
+            when = f"{datetime.now(UTC) + timedelta(minutes=2):%Y-%m-%dT%H:%M:%SZ}"
+            self.answer(self.take_notice() and json.dumps({"action": "terminate", "time": when}))
+        elif url.path == "/computeMetadata/v1/instance/preempted":
+            asked = headers["Metadata-Flavor"] == "Google"
+            self.answer(asked and ("TRUE" if self.take_notice() else "FALSE"))
+        elif url.path == "/metadata/scheduledevents" and "api-version" in parse_qs(url.query):
+            when = format_datetime(datetime.now(UTC) + timedelta(seconds=30), usegmt=True)
+            events = [
+                {"EventType": "Preempt", "Resources": [name], "NotBefore": when}
+                for name in ("a-neighbour", self.take_notice())
+                if name
+            ]
+            self.answer(headers["Metadata"] == "true" and json.dumps({"Events": events}))
         else:
             self.answer(None)
+
+    def take_notice(self):
+        """Only one VM is told, since all the VMs of a test share this server."""
+        return self.server.spot_notices and self.server.spot_notices.pop()
 
     def do_PUT(self):
         asked = self.headers["X-aws-ec2-metadata-token-ttl-seconds"]
@@ -80,6 +100,7 @@ def metadata(monkeypatch):
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         host = f"127.0.0.1:{server.server_port}"
         server.has_role, server.requests = True, 0
+        server.spot_notices = []  # the ids of VMs
         server.variables = {
             "AWS_EC2_METADATA_SERVICE_ENDPOINT": f"http://{host}",
             "AWS_ENDPOINT_URL_ECR": f"http://{host}",

@@ -17,7 +17,7 @@ GIB = 2**30
 def configured(policy="pack", cloud_vms=None, **dispatch):
     cluster = {
         "Dispatch": {"Policy": policy, **dispatch},
-        "Containers": {"CloudVMs": cloud_vms or {}},
+        "Containers": {"CloudVMs": {"MaxInstances": 0} | (cloud_vms or {})},
     }
     overrides = json.dumps({"Clusters": {"zzzzz": cluster}})
     return parse_settings((EXAMPLES / "aws-menu.yml").read_text(), overrides)

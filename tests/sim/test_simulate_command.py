@@ -60,7 +60,9 @@ def test_a_spreadsheet_s_copy_reads_the_same(workload, text):
         ("5,9", "5,9999999999", "line 3: runtime_s is 9999999999: expected at most"),
         ("align", "align,sort", "line 2: 9 cells, where the header has 8"),
         ("align", '"align', "line 2: unexpected end of data"),
-        ("gpus", "cards", "line 1: the header has no column named gpus"),
+        ("vcpus", "cores", "line 1: the header has no column named vcpus"),
+        ("5,9", '5,"9,500"', "line 3: runtime_s is '9,500'"),
+        ("5,9", "1704067200000,9", "line 3: submit_s is 1704067200000: expected at most"),
         (HEADER, "", "expected a header"),
     ],
 )
@@ -76,7 +78,7 @@ def test_a_bad_row_is_named(workload, old, new, message):
 @given(st.sampled_from(["", HEADER + "\n"]), st.text("019,;.\"' \t\r\n\0-\u0663\xb2", max_size=60))
 def test_any_text_is_read_or_refused(header, text):
     with suppress(WorkloadError):
-        assert all(min(row[:-1]) >= 0 for row in parse_workload(header + text))
+        assert all(min(row[:7]) >= 0 for row in parse_workload(header + text).rows)
 
 
 def test_the_table_and_the_plot(workload, tmp_path):
@@ -155,8 +157,9 @@ def test_a_live_service_s_history_is_a_workload_for_its_own_config(serve, worklo
     figures = json.loads(service.command("simulate", workload, "--json").stdout)
 
     train, check = read_workload(workload)
-    assert train._replace(runtime_s=0) == Row(0, 0, 1, 256 << 20, 10**9, 1, 500, "train-")
-    assert check._replace(runtime_s=0) == Row(0, 0, 1, 256 << 20, 0, 0, 7, 'prüfen; "a", b')
+    assert train[2:8] == (1, 256 << 20, 10**9, 1, 500, "train-")
+    assert check[2:8] == (1, 256 << 20, 0, 0, 7, 'prüfen; "a", b')
+    assert train.submit_s == 0 < train.peak_ram
     assert train.runtime_s >= 2
     assert (figures["containers"], figures["unsatisfiable"], figures["instances"]) == (2, 0, 2)
     assert figures["makespan"] == 60 + max(train.runtime_s, check.runtime_s)

@@ -76,6 +76,8 @@ class FakeAzure(FakeCloud):
         return error(429, "OperationNotAllowed", "Too many requests.", **{"Retry-After": "0"})
 
     def route(self, call):
+        if call.path == "/api/retail/prices":  # only FakeAzureAccount has any
+            return "prices", lambda: Answer(200, {"Items": []})
         if call.path.endswith("/.well-known/openid-configuration"):
             base = f"{self.url.replace('http', 'https')}/{call.path.split('/')[1]}/oauth2/v2.0"
             urls = {

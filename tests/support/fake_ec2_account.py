@@ -97,7 +97,7 @@ class FakeEc2Account(FakeEc2):
         return {"product": {"attributes": {"instanceType": name}}, "terms": terms}
 
     def DescribeSpotPriceHistory(self, StartTime, Filters, MaxResults, NextToken=""):
-        if "instance-type" in _values(Filters):
+        if "availability-zone" in _values(Filters):
             return super().DescribeSpotPriceHistory(StartTime, Filters, MaxResults, NextToken)
         prices = [
             {"InstanceType": name, "AvailabilityZone": zone, "Timestamp": datetime.now(UTC)}

@@ -87,6 +87,10 @@ class FakeGce(FakeCloud):
     def throttled(self):
         return error(403, "rateLimitExceeded", "Quota exceeded for quota metric 'Queries'.")
 
+    def machineTypes_list(self, call, zone):
+        """Only FakeGceAccount has a catalogue."""
+        raise error(403, "forbidden", "Required 'compute.machineTypes.list' permission")
+
     def route(self, call):
         if call.path == "/token":
             return "login", lambda: self._exchange(call.form["assertion"])

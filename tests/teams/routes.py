@@ -51,6 +51,7 @@ ROUTES = {
     "GET /dispatch/v1/services/{name}": Probe(READ),
     "DELETE /dispatch/v1/services/{name}": Probe(WRITE),
     "GET /dispatch/v1/discovery": Probe(READ, "service={name}"),
+    "GET /dispatch/v1/sizes": Probe(READ),
     "GET /dispatch/v1/tokens": Probe(ADMIN),
     "POST /dispatch/v1/tokens": Probe(ADMIN),
     "DELETE /dispatch/v1/tokens/{name}": Probe(ADMIN),

@@ -21,7 +21,7 @@ MAX_UNREPORTED = 100_000
 
 
 def charge_of(run: Run) -> Charge:
-    return Charge(run.attempt, run.instance.id, price_of(run), run.process.seconds)
+    return Charge(run.attempt, run.instance.id, price_of(run), run.process.seconds, run.process.use)
 
 
 class Accounts:

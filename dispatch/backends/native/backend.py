@@ -12,6 +12,7 @@ import structlog
 
 from dispatch.backends.native.accounts import Accounts, charge_of
 from dispatch.backends.native.carrier import keep_outputs, send_input
+from dispatch.backends.native.sizer import Sizer
 from dispatch.config.settings import Settings
 from dispatch.model.clock import Clock
 from dispatch.model.container import Attempt, Cause, Ending, State, Status
@@ -48,6 +49,7 @@ class NativeBackend(Backend):
         super().__init__(settings, controller, clock)
         self._controller = controller
         self._reported: WeakKeyDictionary[Run, _Reported] = WeakKeyDictionary()
+        self._sizer = Sizer(settings, self.mirror)
 
     def is_current(self, status: Status, run: Run) -> bool:
         return status.state.held and status.lock_count == run.attempt.number
@@ -60,6 +62,10 @@ class NativeBackend(Backend):
 
     def may_still_run(self, queued: Status, sync: SyncState) -> bool:
         return False  # it is queued again only once its process is known to have gone
+
+    def resize(self, uuid: str) -> None:
+        if entry := self.mirror.entries.get(uuid):
+            self._sizer.resize(entry)
 
     def has_news(self, entry: Entry, run: Run) -> bool:
         has_begun = run.process.started and entry.status.state is State.LOCKED
@@ -79,6 +85,10 @@ class NativeBackend(Backend):
             await self._send(Progress(job.attempt, ending=ending))
         given = {name: value for name, value in secrets.items() if name in job.secrets}
         request, claim = entry.container.request, run.process.claim
+        if size := self._sizer.sizes.get(entry):
+            await self._send(Progress(job.attempt, size=size))
+            # Its CPU limit stays as it asked, so that it may burst beyond its claim.
+            request = replace(request, ram=size.ram)
         return Launch(job.attempt, request, claim, price_of(run), job, given)
 
     async def report(self, run: Run) -> None:
@@ -142,6 +152,9 @@ class NativeBackend(Backend):
         cursor = ""
         while True:
             try:
+                if not cursor and self.settings.dispatch.right_size:
+                    for profile, size in (await self._controller.learned_sizes()).items():
+                        self._sizer.learn(profile, size)
                 with self.mirror.reading() as reading:
                     records, cursor, preview = await self._controller.changes(cursor)
                     async for piece in in_turns([*preview, *records], ABSORBED_AT_ONCE):
@@ -160,7 +173,9 @@ class NativeBackend(Backend):
         await self._send(Progress(attempt, ending=ending))
 
     async def _send(self, progress: Progress) -> int:
-        status, output_size = await self._controller.report(progress)
+        status, output_size, learned = await self._controller.report(progress)
+        if learned:
+            self._sizer.learn(*learned)
         self.mirror.record(status)
         return output_size
 

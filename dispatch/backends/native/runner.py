@@ -195,6 +195,9 @@ def _session_flags(settings: Settings, vm_id: str, instance_type: InstanceType) 
             f"--gpus={instance_type.gpus.count}",
             f"--orphan-timeout={settings.dispatch.orphan_timeout}",
         ]
-    if settings.containers.cloud_vms.driver == "loopback":
+    driver = settings.containers.cloud_vms.driver
+    if driver == "loopback":
         flags.append("--loopback")
+    elif settings.standalone and instance_type.preemptible:
+        flags.append(f"--spot={driver}")
     return flags

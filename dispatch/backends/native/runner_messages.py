@@ -187,6 +187,7 @@ def read_report(result: object) -> Report:
         tuple(map(_checked_daemon, report.daemons)),
         _text(report.broken),
         _text(report.boot_id),
+        reclaimed=report.reclaimed,
     )
 
 
@@ -198,6 +199,7 @@ def _checked_process(process: Process) -> Process:
         and math.isfinite(process.seconds)
         and _in_range(process.seconds, process.output_size)
         and _in_range(transfer.parcel_size, *transfer.awaited)
+        and _in_range(*(it for it in process.use if it is not None))
         and _DIGEST.fullmatch(process.image_digest)
         and len(process.executors) <= MAX_EXECUTORS
         and all(map(_is_possible, process.executors))

@@ -95,7 +95,7 @@ class _PricesDialect(AzureDialect):
 
 
 async def read_catalog(api: AzureApi, parameters: DriverParameters) -> Catalog:
-    location = parameters.location.lower().replace(" ", "")
+    location = _location(parameters)
     skus = await api.in_subscription(SKUS, _Sku, {"$filter": f"location eq '{location}'"})
     prices = await _prices(parameters, location)
     offerings = []
@@ -110,6 +110,16 @@ async def read_catalog(api: AzureApi, parameters: DriverParameters) -> Catalog:
                 sold = instance_type(sku.name, vcpus, ram, gpus, price, spot)
                 offerings.append(Offering(sold, {quota.lower(): vcpus for quota in quotas}))
     return Catalog(offerings, await _quotas(api, location))
+
+
+async def spot_prices_now(parameters: DriverParameters) -> dict[str, float]:
+    """By size, in lower case."""
+    prices = await _prices(parameters, _location(parameters))
+    return {name.lower(): price for (name, spot), price in prices.items() if spot}
+
+
+def _location(parameters: DriverParameters) -> str:
+    return parameters.location.lower().replace(" ", "")
 
 
 def _gpus(sku: _Sku) -> Gpus:

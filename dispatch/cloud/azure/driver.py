@@ -19,6 +19,7 @@ from dispatch.cloud.azure.api import (
     ResourceType,
 )
 from dispatch.cloud.azure.bodies import Bodies
+from dispatch.cloud.azure.catalog import spot_prices_now
 from dispatch.cloud.azure.resources import (
     CREATED_AT,
     Disk,
@@ -73,6 +74,11 @@ class AzureCloud(RemoteCloud):
         with suppress(Refusal, CloudError):  # a listing will tell it
             address = await self._address_of(name)
         return _as_vm(machine, address)
+
+    @cloud_call
+    async def spot_prices(self, types: Sequence[InstanceType]) -> dict[str, float]:
+        prices, names = await spot_prices_now(self._parameters), (it.provider_type for it in types)
+        return {name: prices[name.lower()] for name in names if name.lower() in prices}
 
     @cloud_call
     async def list(self) -> Sequence[Vm]:

@@ -2,6 +2,7 @@
 
 import re
 from collections import defaultdict
+from collections.abc import Sequence
 from datetime import UTC, datetime
 from statistics import median
 from xml.etree.ElementTree import Element
@@ -59,7 +60,7 @@ async def read_catalog(api: Ec2Api, services: Services, region: str) -> Catalog:
     described = await api.describe(
         "DescribeInstanceTypes", "instanceTypeSet", Filter=filters(wanted), MaxResults=100
     )
-    prices, spot_prices = await _on_demand_prices(services, region), await _spot_prices(api)
+    prices, spot_prices = await _on_demand_prices(services, region), await spot_prices_now(api)
     offerings = []
     for item in described:
         name, gpus = text(item, "instanceType"), _gpus(item)
@@ -104,14 +105,15 @@ async def _on_demand_prices(services: Services, region: str) -> dict[str, float]
     }
 
 
-async def _spot_prices(api: Ec2Api) -> dict[str, float]:
+async def spot_prices_now(api: Ec2Api, types: Sequence[str] = ()) -> dict[str, float]:
     """The median over the zones, since we do not choose a zone by its price."""
     by_type = defaultdict(list)
+    wanted = {"product-description": ["Linux/UNIX"], **({"instance-type": types} if types else {})}
     for item in await api.describe(
         "DescribeSpotPriceHistory",
         "spotPriceHistorySet",
         StartTime=datetime.now(UTC).isoformat(timespec="seconds"),
-        Filter=filters({"product-description": ["Linux/UNIX"]}),
+        Filter=filters(wanted),
     ):
         by_type[text(item, "instanceType")].append(read_price(item).per_hour)
     return {name: median(prices) for name, prices in by_type.items()}

@@ -11,6 +11,7 @@ import tenacity
 
 from dispatch.cloud.ec2 import images, key_pairs
 from dispatch.cloud.ec2.api import Ec2Api, Ec2Dialect, filters, is_local_to_subnet, tag_list
+from dispatch.cloud.ec2.catalog import spot_prices_now
 from dispatch.cloud.ec2.instances import Instance
 from dispatch.cloud.ec2.services import Services
 from dispatch.cloud.ec2.spot_prices import SpotPrices
@@ -76,6 +77,10 @@ class Ec2Cloud(RemoteCloud):
             if key_pairs.is_missing(refusal):
                 self._key_pairs.clear()
             raise
+
+    @cloud_call
+    async def spot_prices(self, types: Sequence[InstanceType]) -> dict[str, float]:
+        return await spot_prices_now(self._api, sorted({it.provider_type for it in types}))
 
     @cloud_call
     async def list(self) -> Sequence[Vm]:
@@ -161,7 +166,8 @@ class Ec2Cloud(RemoteCloud):
             },
         }
         if order.type.preemptible:
-            bid = f"{order.type.price:.6f}" if order.type.price else None
+            dollars = order.type.bid or order.type.price
+            bid = f"{dollars:.6f}" if dollars else None
             launch["InstanceMarketOptions"] = {
                 "MarketType": "spot",
                 "SpotOptions": {"InstanceInterruptionBehavior": "terminate", "MaxPrice": bid},

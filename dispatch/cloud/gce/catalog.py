@@ -97,8 +97,7 @@ async def read_catalog(api: GceApi, parameters: DriverParameters, region: str) -
     quotas = {quota.metric: quota.limit for quota in (*project.quotas, *here.quotas)}
     machines = {
         machine.name: machine
-        for zone in here.zones
-        for machine in await api.collect(Page[_MachineType], "zones", zone, "machineTypes")
+        for machine in await _machine_types(api, here.zones)
         if _NAMES.fullmatch(machine.name) and machine.gpu in ("", *_GPU_MODELS)
     }
     rates = await _rates(parameters, region)
@@ -111,6 +110,21 @@ async def read_catalog(api: GceApi, parameters: DriverParameters, region: str) -
                 sold = instance_type(machine.name, machine.guest_cpus, ram, gpus, price, spot)
                 offerings.append(Offering(sold, _needs(machine, sold, quotas)))
     return Catalog(offerings, quotas)
+
+
+async def spot_prices_now(api: GceApi, parameters: DriverParameters) -> dict[str, float]:
+    """By machine type, at the rates of the first zone's region."""
+    machines = await _machine_types(api, parameters.zone)
+    rates = await _rates(parameters, parameters.zone[0].rpartition("-")[0])
+    return {it.name: price for it in machines if (price := _price(it, rates, spot=True))}
+
+
+async def _machine_types(api: GceApi, zones: Sequence[str]) -> list[_MachineType]:
+    return [
+        machine
+        for zone in zones
+        for machine in await api.collect(Page[_MachineType], "zones", zone, "machineTypes")
+    ]
 
 
 def _price(machine: _MachineType, rates: Rates, spot: bool) -> float:

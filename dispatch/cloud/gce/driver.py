@@ -9,6 +9,7 @@ from functools import partial
 import tenacity
 
 from dispatch.cloud.gce.api import SCOPES, GceApi, GceDialect
+from dispatch.cloud.gce.catalog import spot_prices_now
 from dispatch.cloud.gce.instances import (
     SET_LABEL,
     TAGS_KEY,
@@ -48,6 +49,10 @@ class GceCloud(RemoteCloud):
         name = f"dispatch-{order.token}"
         with self._creating(name):
             return await self._zones.try_each(order.token, partial(self._insert, order, name))
+
+    @cloud_call
+    async def spot_prices(self, types: Sequence[InstanceType]) -> dict[str, float]:
+        return await spot_prices_now(self._api, self._parameters)
 
     @cloud_call
     async def list(self) -> Sequence[Vm]:

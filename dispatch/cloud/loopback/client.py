@@ -16,10 +16,19 @@ import tenacity
 from dispatch.cloud.loopback import records
 from dispatch.cloud.loopback.records import Record
 from dispatch.model.cloud import CloudError
+from dispatch.runner import metadata
 
 TIMEOUT = 60.0
 # All that a VM gets of our environment: enough to find programs, and the container engine.
-INHERITED = ("PATH", "HOME", "LANG", "CONTAINERS_CONF", "DOCKER_HOST", "XDG_RUNTIME_DIR")
+INHERITED = (
+    "PATH",
+    "HOME",
+    "LANG",
+    "CONTAINERS_CONF",
+    "DOCKER_HOST",
+    "XDG_RUNTIME_DIR",
+    *metadata.VARIABLES.values(),
+)
 
 
 class Machines:
