@@ -150,13 +150,13 @@ def test_what_can_never_run_is_counted_and_does_not_hold_up_the_end():
     schedule = simulate(rows, configured(MaxPricePerHour=0.2))
 
     assert [it.row for it in schedule.placements] == [2]
-    assert "no instance type fits 1000 vCPUs" in schedule.unsatisfiable[0]
+    assert "no instance type fits 1,000 vCPUs" in schedule.unsatisfiable[0]
     assert "MaxPricePerHour" in schedule.unsatisfiable[1]
 
 
-def test_pack_learns_to_keep_vms_between_batches_that_follow_within_timeout_idle():
+def test_pack_keeps_vms_between_batches_that_follow_within_timeout_idle_less_a_boot():
     rows = [row(300 * batch, 250, vcpus=2) for batch in range(20) for _ in range(6)]
 
-    starts = simulate(rows, configured()).placements
+    starts = simulate(rows, configured(cloud_vms={"TimeoutIdle": "2m"})).placements
 
-    assert max(it.row for it in starts if it.start > rows[it.row].submit_s) < len(rows) / 2
+    assert max(it.row for it in starts if it.start > rows[it.row].submit_s) < 2 * 6
