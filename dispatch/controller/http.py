@@ -113,6 +113,8 @@ class Guard:
         caller = authorize()
         if route.method not in (request.method, request.headers.get("X-Http-Method-Override")):
             return _refusal(405, "a POST here needs X-Http-Method-Override: GET")
+        if caller.scope and caller.scope not in self.settings().dispatch.teams:
+            await self.database.read(partial(records.check_former_team, team=caller.scope))
         if caller.scope is not None and (uuid := request.match_info.get("uuid")):
             await self.database.read(partial(records.check_known, uuids=[uuid], scope=caller.scope))
         form = await _form(request) if route.takes_form and request.can_read_body else {}

@@ -17,7 +17,14 @@ from dispatch.controller.auth import Access, Caller
 from dispatch.controller.costs import DOLLAR, scaled
 from dispatch.controller.errors import BadRequest, NotFound
 from dispatch.controller.filters import in_scope
-from dispatch.controller.schema import arrays, attempts, batch_counts, containers, instances
+from dispatch.controller.schema import (
+    arrays,
+    attempts,
+    batch_costs,
+    batch_counts,
+    containers,
+    instances,
+)
 from dispatch.controller.spec import Spec
 from dispatch.controller.sql import Query, Statement, Text, among, encode, json_table
 from dispatch.model.container import Container, State, Status
@@ -208,6 +215,13 @@ def batches(sql: Connection, only: str | None, scope: str | None) -> list[Record
     if only is None:
         return _totals("batch", _ALL_COUNTS(sql, scope=scope))
     return _totals("batch", _BATCH_COUNTS(sql, batch=only, scope=scope))
+
+
+def check_former_team(sql: Connection, team: str) -> None:
+    """Raises NotFound unless it has left some trace: a mistyped name must not pass for no work."""
+    traces = (sa.exists().where(table.c.team == team) for table in (batch_counts, batch_costs))
+    if not sql.scalar(select(sa.or_(*traces))):
+        raise NotFound(team, "team")
 
 
 def team_of_batch(sql: Connection, batch: str, scope: str | None) -> str:

@@ -65,6 +65,10 @@ class Backoffs:
         pause = self._operations.get(uuid)
         return not (pause and pause.active(self._clock.now()))
 
+    def last_error(self, uuid: str) -> str:
+        """Blank unless the last thing that was done about it failed."""
+        return self._operations[uuid].reason if uuid in self._operations else ""
+
     def start_failed(self, uuid: str, reason: str) -> None:
         pause = self._starts.setdefault(uuid, Backoff(1, MAX_START_PAUSE))
         self._fail(uuid, pause, f"waiting to try again, since {reason}")

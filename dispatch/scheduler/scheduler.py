@@ -101,6 +101,8 @@ class Scheduler:
     def explain(self, uuid: str) -> str:
         """In plain words, why it waits or where it is."""
         if runs := self._pool.runs.get(uuid):
+            if not runs[-1].alive and (error := self.executor.backoffs.last_error(uuid)):
+                return f"it has ended, but its result cannot be recorded yet: {error}"
             transfer, where = runs[-1].process.transfer, f"on instance {runs[-1].instance.id}"
             if transfer.step and not runs[-1].stop_reason:
                 return f"{transfer.step} {where}: {transfer.detail}".removesuffix(": ")

@@ -99,3 +99,19 @@ def test_it_works_on_and_says_little_when_connections_take_every_descriptor(serv
             stack.enter_context(socket.create_connection(address))
         assert service.command("run", "echo", "alive").stdout == "alive\n"
     assert 1 <= service.log_file.read_text().count("Too many open files") <= 3
+
+
+def test_while_the_database_cannot_be_written_it_says_so_and_loses_no_result(tmp_path):
+    def limit_files(size):
+        resource.prlimit(site.process.pid, resource.RLIMIT_FSIZE, (size, resource.RLIM_INFINITY))
+
+    with live(tmp_path, **one_type()) as site:
+        uuid = site.run(gate="work")
+        site.until(lambda: site.record(uuid)["state"] == "Running")
+        limit_files(1)
+        site.journal.open_all()
+        site.until(lambda: "it has ended, but" in site.containers()[uuid]["scheduling_status"])
+        site.until(lambda: "cannot write to" in health(site).get("error", ""))
+        assert site.metric("dispatch_view_stale", source="queue") == 1
+        limit_files(resource.RLIM_INFINITY)
+        assert site.finished(uuid)["exit_code"] == 0

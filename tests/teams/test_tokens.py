@@ -112,3 +112,12 @@ def test_revoking_a_token_closes_its_terminal(serve):
         token("revoke", "ada")
         assert b"revoked" in terminal.communicate(timeout=60)[1]
     assert "ada" not in token("list")
+
+
+async def test_an_admin_can_look_at_a_removed_team_but_not_at_a_mistyped_one(open_controller):
+    async with open_controller(Dispatch=SECTION) as controller:
+        await controller.submit(TRUE, params={"team": "lab"})
+    async with open_controller() as controller:
+        assert (await controller.get("/dispatch/v1/batches", team="lab"))["items"]
+        refusal = await controller.send("GET", "/dispatch/v1/cost?team=lba")
+        assert refusal == (404, {"errors": ["there is no team 'lba'"]})
