@@ -1,13 +1,39 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-vm soak lint seeds
+.PHONY: demo test test-engines test-vm soak lint seeds
 
 demo: .venv/installed
 	$(BIN)/dispatch demo --results build/demo
 
-test: lint
+test: lint build/snakemake/installed
 	$(BIN)/pytest -n 3 --dist loadgroup $(PYTEST_ARGS)
+
+test-engines: .venv/installed-for-tests build/snakemake/installed build/cromwell/bin/cromwell \
+		build/compliance/installed build/tools/minio
+	$(BIN)/pytest -v --no-skips --durations=0 tests/tes/slow/test_*.py $(PYTEST_ARGS)
+
+# Apart from .venv, since its plugin needs an old py-tes. Each of its jobs installs the wheel.
+build/snakemake/installed:
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet 'snakemake~=9.27' six \
+		snakemake-executor-plugin-tes snakemake-storage-plugin-s3
+	$(@D)/bin/pip download --quiet --no-deps --dest $(@D)/wheels snakemake-storage-plugin-s3
+	touch $@
+
+build/cromwell/bin/cromwell:
+	micromamba create --quiet --yes --prefix $(CURDIR)/build/cromwell --channel conda-forge cromwell
+
+COMPLIANCE_SUITE ?= https://github.com/elixir-cloud-aai/openapi-test-runner
+
+build/compliance/installed:
+	rm -rf $(@D)
+	git clone --quiet $(COMPLIANCE_SUITE) $(@D)
+	git -C $(@D) checkout --quiet 552ff3c
+	$(PYTHON) -m venv $(@D)/.venv
+	$(@D)/.venv/bin/pip install --quiet 'pydantic<2' click colorlog dotmap ga4gh-testbed-lib \
+		jinja2 jsonschema polling2 PyYAML requests
+	touch $@
 
 test-vm: build/vm/disk
 	$(BIN)/pytest -x -v --durations=0 tests/vm/test_real_vm.py $(PYTEST_ARGS)

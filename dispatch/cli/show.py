@@ -78,8 +78,7 @@ def _facts(record: Record) -> dict[str, object]:
         "Phase": record.get("phase"),
         "Status": record.get("scheduling_status"),
         "Ending" if record["state"] in FINAL else "Last attempt": ending,
-        "Command": shlex.join(record["command"]),
-        "Image": record["container_image"],
+        **_commands(record),
         "Image digest": record["attempts"] and record["attempts"][-1]["image_digest"],
         "Needs": ", ".join(_needs(record)),
         "Given": _given(record["attempts"][-1]) if record["attempts"] else "",
@@ -94,6 +93,15 @@ def _facts(record: Record) -> dict[str, object]:
         "Started": _date(record["started_at"]),
         "Finished": _date(record["finished_at"]),
         "Cost": dollars(record["cost"]),
+    }
+
+
+def _commands(record: Record) -> dict[str, str]:
+    if len(record["executors"]) < 2:
+        return {"Command": shlex.join(record["command"]), "Image": record["container_image"]}
+    return {
+        f"Executor {number}": f"{each['image']}: {shlex.join(each['command'])}"
+        for number, each in enumerate(record["executors"], 1)
     }
 
 

@@ -20,7 +20,7 @@ from dispatch.config.fields import (
     Size,
     matching,
 )
-from dispatch.config.teams import MAX_TEAMS, Team
+from dispatch.config.teams import MAX_TEAMS, AbsolutePaths, Team
 from dispatch.model.host import Daemon
 from dispatch.model.resources import Claim, Port
 
@@ -106,6 +106,10 @@ class DaemonEntry(Section):
         )
 
 
+class Tes(Section):
+    local_paths: AbsolutePaths = ()
+
+
 class Dispatch(Section):
     controller: Literal["builtin", "arvados"] = "arvados"
     state_directory: Annotated[Path, AfterValidator(_from_home)] = Field(
@@ -130,4 +134,5 @@ class Dispatch(Section):
     buckets: dict[Identifier, BucketEntry] = Field({})
     secrets: dict[VariableName, SecretStr] = Field({})
     teams: dict[Identifier, Team] = Field({}, max_length=MAX_TEAMS)
+    tes: Tes = Field(Tes(), alias="TES")
     daemons: dict[Identifier, DaemonEntry] = Field({}, max_length=MAX_DAEMONS)

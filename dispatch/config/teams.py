@@ -20,6 +20,7 @@ MountGrant = Annotated[
     str, matching(r"/[^:\n]*(:r[ow])?", "an absolute path of the VM, as PATH or PATH:ro")
 ]
 AbsolutePath = Annotated[str, matching(r"/.*", "an absolute path")]
+AbsolutePaths = Annotated[tuple[AbsolutePath, ...], BeforeValidator(_one_or_more)]
 
 
 class Team(Section):
@@ -28,7 +29,7 @@ class Team(Section):
     secrets: Names = ()
     mounts: Annotated[tuple[MountGrant, ...], BeforeValidator(_one_or_more)] = ()
     buckets: Names = ()
-    local_paths: Annotated[tuple[AbsolutePath, ...], BeforeValidator(_one_or_more)] = ()
+    local_paths: AbsolutePaths = ()
 
     def mountable(self, *, read_only: bool) -> list[PurePosixPath]:
         grants = (it for it in self.mounts if read_only or not it.endswith(":ro"))
@@ -41,10 +42,6 @@ class Team(Section):
         return given in granted or (
             _is_under(path, map(str, granted)) and not any(it in given.parents for it in writable)
         )
-
-    def may_use_local_path(self, path: str) -> bool:
-        """The caller resolves symbolic links first."""
-        return _is_under(path, self.local_paths)
 
 
 def _is_under(path: str, directories: Iterable[str]) -> bool:

@@ -12,6 +12,7 @@ from dispatch.controller.budgets import BudgetApi
 from dispatch.controller.file_api import FileApi
 from dispatch.controller.http import MAX_BODY, Guard
 from dispatch.controller.store import Store
+from dispatch.controller.tes.api import TesApi
 from dispatch.controller.user_api import UserApi
 
 __all__ = ["MAX_BODY", "controller_routes", "make_guard"]
@@ -31,6 +32,7 @@ def controller_routes(store: Store, guard: Guard) -> list[web.RouteDef]:
         *UserApi(store.database, store.notifier).routes(),
         *BudgetApi(store.database).routes(),
         *FileApi(store.files).routes(),
+        *TesApi(store.database, store.files).routes(),
         *store.tokens.routes(),
     ]
     return guard.definitions(routes)

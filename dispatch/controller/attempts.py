@@ -3,6 +3,7 @@
 from datetime import datetime
 from typing import Literal, NamedTuple
 
+from pydantic_core import to_json
 from sqlalchemy import Connection, bindparam, select
 
 from dispatch.controller import containers, costs, records, rules, sizes
@@ -65,6 +66,8 @@ def report(tx: Transaction, progress: Progress, limits: rules.Limits) -> Reporte
         tx.touched.add(stored.uuid)
     if progress.image_digest:
         _UPDATE(tx.sql, **attempt, image_digest=progress.image_digest)
+    if progress.executors:
+        _UPDATE(tx.sql, **attempt, executors=to_json(progress.executors).decode())
     if progress.charge:
         costs.record(tx, [progress.charge])
     if progress.size:

@@ -35,7 +35,7 @@ class FileApi:
         return reply({"exists": exists, "max_size": max_size})
 
     async def upload(self, call: Call) -> web.Response:
-        with _as_refusals():
+        with as_refusals():
             parcel = call.request.content.iter_chunked(PIECE)
             digest = await self._files.add_upload(call.caller.team, parcel)
         call.note(Digest=digest)
@@ -61,7 +61,7 @@ class FileApi:
 
 
 @contextmanager
-def _as_refusals() -> Iterator[None]:
+def as_refusals() -> Iterator[None]:
     try:
         yield
     except BadFile as error:

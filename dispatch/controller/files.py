@@ -5,6 +5,7 @@ Methods raise BadFile, Unavailable if a bucket is down, and the database's error
 
 import asyncio
 import hashlib
+import os
 import secrets
 from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager, suppress
@@ -337,8 +338,12 @@ async def _delivered(files: Files, attempt: Attempt, outputs: tuple[Output, ...]
         output = outputs[entry.output]
         url = output.url and url_of(entry.name, output.path, output.url, output.prefix)
         if url.startswith(HOST) and not entry.url:
+            place = Path(url.removeprefix(HOST))
+            # Its links were followed when it was checked against LocalPaths, so any here is new.
+            if await asyncio.to_thread(os.path.realpath, place.parent) != str(place.parent):
+                raise BadFile(f"{shown(url)} is behind a link")
             try:
-                await streams.write_file(entry, files, Path(url.removeprefix(HOST)))
+                await streams.write_file(entry, files, place)
             except OSError as error:
                 raise BadFile(f"{shown(url)}: {error.strerror}") from None
             yield entry._replace(url=url)

@@ -11,7 +11,7 @@ from sqlalchemy import Column, ForeignKey, Index, Table
 
 from dispatch.controller.sql import Int, Real, Text
 
-VERSION = 10
+VERSION = 11
 
 metadata = sa.MetaData()
 
@@ -181,6 +181,7 @@ attempts = Table(
     *(Column(name, Real) for name in ("cpu_seconds", "gpu_seconds", "run_seconds")),
     _required("size_reason", Text, ""),
     Column("profile", Text),  # the key of the one that learned from it
+    Column("executors", Text),  # JSON: the runs of a TES task's executors
     sqlite_with_rowid=False,
 )
 
@@ -265,6 +266,24 @@ producers = Table(
     Column("first_index", Int),
     Column("member", Text),
     sqlite_with_rowid=False,
+)
+
+# The containers that were created through TES.
+tasks = Table(
+    "tasks",
+    metadata,
+    _key("container", Int, _part_of("containers")),
+    _required("document", Text),  # JSON: the task as it was accepted, without inline content
+    _required("contents", Text),  # JSON: each input's inline content, or null
+    _required("warnings", Text),  # JSON: what of it was ignored
+)
+
+task_tags = Table(
+    "task_tags",
+    metadata,
+    _key("container", Int, _part_of("containers")),
+    _key("key", Text),
+    _required("value", Text),
 )
 
 instances = Table(

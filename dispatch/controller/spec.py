@@ -18,7 +18,7 @@ from datetime import datetime
 from functools import lru_cache
 from typing import Annotated, Any, Literal, NamedTuple, TypeVar, cast
 
-from dispatch.model.container import Attempt, Container, HealthCheck, Job, kind_of
+from dispatch.model.container import Attempt, Container, Executor, HealthCheck, Job, kind_of
 from dispatch.model.files import Input, Output
 from dispatch.model.replicas import service_key
 from dispatch.model.resources import GpuRequest, Port, Request
@@ -230,6 +230,9 @@ class Spec:
     avoid_stopping: bool = option(False, "", "Start beside no container that is stopping.")
     # For a service's replica: `service`, `version`, `health` and `compact`.
     replica: Annotated[Mapping[str, Any] | None, Parsed(_not_for_users)] = None
+    # Only a TES task has these two. Its `command` and `image` are those of its first executor.
+    executors: Annotated[tuple[Executor, ...], Parsed(_not_for_users)] = ()
+    volumes: Annotated[tuple[str, ...], Parsed(_not_for_users)] = ()
 
     stdin: Annotated[str, _matching(r"(upload:[0-9a-f]{64}/[^/]+)?", "expected an upload")] = ""
 
@@ -240,7 +243,7 @@ class Spec:
             name: tuple(value) if type(value) is list else value
             for name, value in json.loads(stored).items()
         }
-        for name, kind in ("inputs", Input), ("outputs", Output):
+        for name, kind in ("inputs", Input), ("outputs", Output), ("executors", Executor):
             if name in values:
                 values[name] = tuple(kind(**each) for each in values[name])
         return cls(**values)
@@ -334,6 +337,7 @@ class Spec:
             "mounts": {"/tmp": {"kind": "tmp", "capacity": self.scratch}} if self.scratch else {},
             "scheduling_parameters": {"preemptible": True} if self.preemptible else {},
             "kind": self._kind(),
+            "executors": [{"image": it.image, "command": it.command} for it in self.executors],
             "ports": sorted(set(self.ports)),
             "inputs": [{"path": it.path, "source": shown(it.source)} for it in self.inputs],
             "outputs": [asdict(it) for it in self.outputs],

@@ -4,7 +4,7 @@ from collections.abc import AsyncIterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
-from dispatch.model.container import Attempt, Container, Ending, Job, Status
+from dispatch.model.container import Attempt, Container, Ending, ExecutorRun, Job, Status
 from dispatch.model.sizing import Profile, Size
 from dispatch.model.use import Use
 
@@ -88,6 +88,7 @@ class Progress:
     image_digest: str = ""  # of the image that it runs, once that is known
     switches: tuple[int, ...] = ()  # those of `output`, as in Printed
     size: Size | None = None  # what it is given, if not simply its request. Sent before it starts.
+    executors: tuple[ExecutorRun, ...] = ()  # all that have ended so far
 
 
 class Receipt(NamedTuple):

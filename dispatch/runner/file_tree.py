@@ -37,7 +37,8 @@ def _needed(spec: Json) -> Iterator[tuple[str, bool]]:
             yield _normal(posixpath.join(workdir, each["path"])), each["path"].endswith("/")
     for each in files["outputs"]:
         is_absolute = each["path"].startswith("/")
-        yield _normal(split_glob(each["path"])[0] if is_absolute else workdir), True
+        directory = each["prefix"].rstrip("/") or split_glob(each["path"])[0]
+        yield _normal(directory if is_absolute else workdir), True
     for path in spec.get("volumes", ()):
         yield _normal(path), True
 

@@ -56,6 +56,19 @@ ROUTES = {
     "POST /dispatch/v1/tokens": Probe(ADMIN),
     "DELETE /dispatch/v1/tokens/{name}": Probe(ADMIN),
     #
+    "GET /v1/tasks/service-info": Probe(READ),
+    **{
+        route.replace(" ", f" {base}"): probe
+        for base in ("/ga4gh/tes/v1", "/v1")
+        for route, probe in {
+            "GET /service-info": Probe(READ),
+            "GET /tasks": Probe(READ, "view=FULL"),
+            "POST /tasks": Probe(WRITE),
+            "GET /tasks/{uuid}": Probe(READ, "view=FULL"),
+            "POST /tasks/{uuid}:cancel": Probe(CANCEL),
+        }.items()
+    },
+    #
     "GET /arvados/v1/dispatch/containers": Probe(READ),
     "GET /arvados/v1/dispatch/container": Probe(READ, "container_uuid={uuid}"),
     "POST /arvados/v1/dispatch/containers/kill": Probe(CANCEL, "container_uuid={uuid}"),

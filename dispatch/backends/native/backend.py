@@ -37,6 +37,7 @@ class _Reported:
     """How much of a run the controller has."""
 
     output_size: int = 0
+    executors: int = 0
     ending: bool = False
     inputs: set[int] = field(default_factory=set)  # those that its VM has been sent
 
@@ -72,7 +73,8 @@ class NativeBackend(Backend):
         reported = self._reported.get(run, _Reported())
         has_output = run.process.output_size > reported.output_size
         awaits_input = not reported.inputs.issuperset(run.process.transfer.awaited)
-        return has_begun or has_output or awaits_input or not run.alive
+        executor_ended = len(run.process.executors) > reported.executors
+        return has_begun or has_output or awaits_input or executor_ended or not run.alive
 
     def has_reported(self, run: Run) -> bool:
         return self._reported.get(run, _Reported()).ending
@@ -117,7 +119,8 @@ class NativeBackend(Backend):
                 progress = replace(
                     progress, charge=charge_of(run), image_digest=process.image_digest
                 )
-            stored = await self._send(progress)
+            stored = await self._send(replace(progress, executors=process.executors))
+            reported.executors = len(process.executors)
             # A chunk that cannot be read, or that the controller will not take, is skipped.
             reported.output_size = stored if output and stored != offset else process.output_size
             if ending and stored >= at:
