@@ -37,7 +37,12 @@ class FileApi:
     async def upload(self, call: Call) -> web.Response:
         with as_refusals():
             parcel = call.request.content.iter_chunked(PIECE)
-            digest = await self._files.add_upload(call.caller.team, parcel)
+            try:
+                digest = await self._files.add_upload(call.caller.team, parcel)
+            except (BadFile, Unavailable, StorageError):
+                async for _ in parcel:  # a client that is still sending would not hear why
+                    pass
+                raise
         call.note(Digest=digest)
         return reply({"digest": digest})
 

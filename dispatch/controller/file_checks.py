@@ -8,7 +8,8 @@ from dispatch.config.settings import Settings
 from dispatch.config.teams import Team
 from dispatch.controller.spec import Spec
 from dispatch.model.files import BUCKET_SCHEMES, INDEX
-from dispatch.runner.file_names import shown, split_glob
+from dispatch.runner.container_options import SCRATCH
+from dispatch.runner.file_names import covers, shown, split_glob
 
 
 def file_faults(spec: Spec, settings: Settings) -> Iterator[str]:
@@ -18,6 +19,9 @@ def file_faults(spec: Spec, settings: Settings) -> Iterator[str]:
     for field, path, address in _files(spec):
         if path.startswith("/") and not has_image:
             yield f"{field}: {shown(path)}: an absolute path needs RuntimeEngine docker or podman"
+        inside = posixpath.join(spec.workdir or SCRATCH, path)
+        if has_image and any(covers(it.split(":")[1], inside) for it in spec.mounts):
+            yield f"{field}: {shown(path)} is under one of its mounts"
         if address.startswith(BUCKET_SCHEMES) and not settings.buckets.find(address):
             yield f"{field}: {shown(address)} is under no URL of Dispatch.Buckets"
     for path, count in Counter(it.path for it in spec.inputs).items():

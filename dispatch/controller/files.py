@@ -107,7 +107,8 @@ class FileStore:
         if kept is not None or row.lock_count != attempt.number:
             return
         outputs = records.load_spec(row.spec).job(attempt, row.array_index).outputs
-        folder = outputs_folder(self.settings().dispatch.storage, attempt.uuid)
+        storage = "" if all(it.url for it in outputs) else self.settings().dispatch.storage
+        folder = outputs_folder(storage, attempt.uuid)
         async with self._new_bundle(row.team, "") as bundle:
             await self._fill(bundle, _delivered(streams.unpacked(parcel), attempt, outputs))
             await self._database.write(

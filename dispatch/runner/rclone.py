@@ -152,7 +152,7 @@ class Rclone:
                 log = []
                 for line in process.stderr:
                     log.append(line)
-                    if line.startswith(b'{"level":"error"'):
+                    if b'"level":"error"' in line:
                         process.terminate()  # or it would time out on each of its files in turn
                         process.communicate()
                         raise self._failure(url, [line])

@@ -68,12 +68,12 @@ class Staging:
             mounts = {spec["workdir"]: spec["workdir"]} if spec["workdir"] else {}
             spec["stdin"] = str(stdin) if "" in paths else ""
         else:
-            added = lay_out(spec, self._folder)
+            # Not its own mounts, in which another container could swap a file for a link.
+            mounts = lay_out(spec, self._folder)
             if "" in paths:
-                added[STDIN_PATH], spec["stdin"] = str(stdin), STDIN_PATH
+                mounts[STDIN_PATH], spec["stdin"] = str(stdin), STDIN_PATH
             spec["workdir"] = spec["workdir"] or (SCRATCH if any(paths) else "")
-            spec["mounts"] = [*spec["mounts"], *((source, path) for path, source in added.items())]
-            mounts = {path: str(self._vm.state / source) for source, path in spec["mounts"]}
+            spec["mounts"] = [*spec["mounts"], *((source, path) for path, source in mounts.items())]
         self._files = {
             **files,
             "mounts": mounts,

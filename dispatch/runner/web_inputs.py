@@ -11,7 +11,7 @@ import urllib.request
 from contextlib import suppress
 from functools import partial
 from http import HTTPStatus
-from http.client import HTTPException, HTTPResponse
+from http.client import HTTPException, HTTPResponse, InvalidURL
 from pathlib import Path
 from urllib.parse import quote
 
@@ -55,6 +55,8 @@ def _get(cached: Cached, url: str, submission: str) -> None:
         if getattr(error.reason, "errno", None) == socket.EAI_NONAME or is_untrusted:
             raise BadFile(f"{shown(url)}: {error.reason}") from None
         raise Unavailable(url, str(error.reason)) from None
+    except (ValueError, InvalidURL):
+        raise BadFile(f"{shown(url)}: it is not a URL, or redirects to one that is not") from None
     except (HTTPException, ConnectionError, socket.timeout, ssl.SSLError) as error:
         raise Unavailable(url, f"the transfer broke off ({type(error).__name__})") from None
     cached.note(checked=began)

@@ -2,6 +2,7 @@
 
 import pytest
 
+from dispatch import Refused
 from tests.files.conftest import ending, running_site, tree, write
 
 
@@ -30,6 +31,13 @@ def test_a_link_in_an_output_is_never_followed_on_the_vm(site, tmp_path):
 
     assert ending(container)[0] == "output_failed"
     assert "result leads out of the container's own files" in ending(container)[1]
+
+
+def test_a_path_that_cannot_be_mounted_is_refused_at_submit(site):
+    with pytest.raises(Refused, match="/data/it is under one of its mounts"):
+        site.run("true", mount="/srv:/data", output="/data/it")
+    with pytest.raises(Refused, match="it cannot be /"):
+        site.run("true", output="/it")
 
 
 def test_standard_input_is_passed_in(site):
