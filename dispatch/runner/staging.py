@@ -137,6 +137,7 @@ class Staging:
             record.add(self._directory, transfer=self._transfer, transferred=None)
             job = partial(self._work, work, cause, vm_cause)
             worker = self._loop.fork(job, self._vm.crash_log)
+            worker.is_helper = True
         except OSError as error:
             return _failure(error, cause, vm_cause)
         while worker.status is None:
