@@ -50,6 +50,7 @@ class _Cycle:
         self._supervisors = SupervisorShare(self._snapshot, self._budget)
         self._demands: list[Demand] = []  # that have not been bought for yet
         self._planned: list[Node] = []  # bought in this cycle, and not full
+        self._with_room: dict[tuple[Availability, Shape], list[Node]] = {}  # as the cycle began
         self._blocked: dict[Cursor, None] = {}
         self._reservations: dict[TypeSet, tuple[Demand, InstanceType | None]] = {}
 
@@ -164,10 +165,12 @@ class _Cycle:
         """The fullest instance that has room, so that the emptiest ones can be retired."""
         shape = cursor.head.shape if availability is Availability.READY else cursor.group.shape
         if availability not in cursor.candidates:
-            names = {it.name for it in self._policy.usable_types(cursor.group)}
-            views = self._fleet.with_room(availability, names, shape.needs)
-            views.sort(key=filling_order, reverse=True)
-            cursor.candidates[availability] = [self._nodes[view.key] for view in views]
+            if (availability, shape) not in self._with_room:
+                names = {it.name for it in self._policy.usable_types(cursor.group)}
+                views = self._fleet.with_room(availability, names, shape.needs)
+                views.sort(key=filling_order, reverse=True)
+                self._with_room[availability, shape] = [self._nodes[view.key] for view in views]
+            cursor.candidates[availability] = self._with_room[availability, shape].copy()
         nodes = cursor.candidates[availability]
         while nodes and not self._suits(cursor, nodes[-1], shape):
             nodes.pop()
@@ -179,6 +182,8 @@ class _Cycle:
         return next((node for node in usable if self._suits(cursor, node, group.shape)), None)
 
     def _suits(self, cursor: Cursor, node: Node, shape: Shape) -> bool:
+        if node.capacity.free.millicores < shape.needs.millicores:  # the usual case, told quickly
+            return False
         fits = node.holds(shape) and self._supervisors.allows(node, shape)
         return bool(fits) and self._policy.accepts(cursor, node)
 
