@@ -118,7 +118,7 @@ class PlainProcess(Workload):
 
     def signal(self, number: int) -> None:
         # Parents first: a shell that saw its child die could exit before its own trap had run.
-        for process in sorted(self._processes(), key=lambda it: (it.pid, it.pid)):
+        for process in sorted(self._processes(), key=lambda it: (it.start, it.pid)):
             process.signal(number)
 
     def measure(self) -> Reading:
