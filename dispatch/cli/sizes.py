@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from dispatch.cli.client import controller_client
+from dispatch.cli.client import controller_client, team_option
 from dispatch.cli.display import dollars, note, print_json, print_table
 from dispatch.cli.options import with_settings
 from dispatch.client.routes import Record, batch_counts
@@ -19,6 +19,7 @@ HEADING = ("KIND", "RUNS", "ASKED", "USED", "SUGGESTED", "COST", "SAVING", "NOTE
 @click.command()
 @click.option("--batch", metavar="NAME", help="Only this batch's containers.")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON, in bytes and dollars.")
+@team_option
 @with_settings
 def sizes(settings: "Settings", batch: str | None, as_json: bool) -> None:
     """Show what each kind asked for and used, and what less would save."""

@@ -62,6 +62,12 @@ class Settings(Section):
     def with_dispatch(self, **keys: Any) -> "Settings":
         return self.changed(dispatch=self.dispatch.model_copy(update=keys))
 
+    def with_spot_prices(self, prices: dict[str, float]) -> "Settings":
+        """Keeps the secrets that have been read, since only a reload may change those."""
+        copy = self.model_copy(update={"spot_prices": prices})
+        vars(copy).pop("instance_types", None)
+        return copy
+
     @cached_property
     def instance_types(self) -> Mapping[str, InstanceType]:
         written = {name: entry.named(name) for name, entry in self.type_entries.items()}

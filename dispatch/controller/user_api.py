@@ -166,7 +166,7 @@ class UserApi:
     async def sizes(self, call: Call) -> web.Response:
         batch, scope = call.params.get("batch"), call.caller.scope
         query = partial(sizes.report, chooser=Chooser(call.settings), batch=batch, scope=scope)
-        return reply({"items": await self._database.read(query)})
+        return reply({"items": await self._database.browse(query)})
 
     async def cost(self, call: Call) -> web.Response:
         wanted = cost_report.Wanted.model_validate(call.params | {"label": call.json("label", {})})

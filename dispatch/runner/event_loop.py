@@ -174,7 +174,9 @@ class EventLoop:
 
     def fork(self, work: Callable[[], None], crash_log: Path, *keep: int) -> Child:
         """Does `work` in a process that has only our pipes and the descriptors in `keep`."""
-        return self._adopt(detach(work, crash_log, (self.output, self.errors, *keep)))
+        child = self._adopt(detach(work, crash_log, (self.output, self.errors, *keep)))
+        child.is_helper = True
+        return child
 
     def _adopt(self, pid: int) -> Child:
         self.childless = False

@@ -36,7 +36,7 @@ async def run_at_spot_prices(dispatcher: Dispatcher) -> None:
             log.warning("cannot get today's spot prices, so the last ones stand", error=str(error))
             return min(interval, RETRY_AFTER)
         if prices != dispatcher.settings.spot_prices:
-            await dispatcher.reconfigure(dispatcher.settings.changed(spot_prices=prices))
+            await dispatcher.reconfigure(dispatcher.settings.with_spot_prices(prices))
         return interval
 
     async def follow(market: SpotMarket, first: asyncio.Task[float]) -> None:

@@ -5,6 +5,7 @@ import pytest
 from dispatch.model.cloud import CloudError, NoCapacity
 from dispatch.model.container import State
 from dispatch.service.spot_prices import run_at_spot_prices
+from tests.support.settings import make_settings
 from tests.support.world import World, story
 
 SIZE = {"VCPUs": 2, "RAM": "8GB"}
@@ -113,3 +114,17 @@ async def test_the_cheapest_at_todays_prices_is_bought_and_the_cap_counts_its_bi
     bought = [(it.type.name, it.type.price, it.type.bid) for it in world.bought]
     assert bought == [("y", 0.02, 0.1), ("x", 0.01, 0.1)]
     assert "MaxPricePerHour" in world.why("c")
+
+
+def test_new_prices_do_not_read_secrets_again(tmp_path):
+    (tmp_path / "key").write_text("first")
+    settings = make_settings(
+        InstanceTypes=MENU, Dispatch={"Secrets": {"K": f"file://{tmp_path}/key"}}
+    )
+    assert (settings.secrets["K"], settings.instance_types["spot"].price) == ("first", 0.03)
+    (tmp_path / "key").unlink()
+
+    repriced = settings.with_spot_prices({"spot": 0.02, "regular": 0.02})
+
+    assert repriced.secrets["K"] == "first"
+    assert [it.price for it in repriced.instance_types.values()] == [0.02, 0.1]
