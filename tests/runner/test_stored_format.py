@@ -65,12 +65,21 @@ async def test_a_dry_run_sees_what_is_there_and_changes_nothing(vm):
 
     attempt = await vm.start(FOREVER, claim=CLAIM)
     await vm.reaches(attempt, Phase.RUNNING)
-    before, session = snapshot(vm.state), vm.session_pid()
+    directory = vm.directory(attempt)
+
+    def at_rest():
+        """Its supervisor goes on replacing the file of its use."""
+        files = snapshot(vm.state).items()
+        moving = (path for path, _ in files if path.parent == directory and "use" in path.name)
+        left_out = {directory, *moving}
+        return {path: facts for path, facts in files if path not in left_out}
+
+    before, session = at_rest(), vm.session_pid()
     (seen,) = (await onlooker.probe()).processes
     assert (seen.attempt, seen.phase, seen.claim) == (attempt, Phase.RUNNING, CLAIM)
     with pytest.raises(HostRefused, match="a dry run does not stop"):
         await onlooker.stop(attempt)
-    assert snapshot(vm.state) == before and alive(session)
+    assert at_rest() == before and alive(session)
 
 
 def test_tombstones_keep_the_latest_and_do_not_grow(tmp_path):

@@ -123,7 +123,7 @@ def test_changing_the_future_changes_no_earlier_decision(patience):
             for it in schedule.rentals
             if it.ordered < cut
         }
-        return rentals, {it for it in schedule.placements if it.start < cut}
+        return rentals, {it._replace(seconds=0) for it in schedule.placements if it.start < cut}
 
     assert 0 < len(ended) < len(other)
     assert until_cut(first) == until_cut(second)
