@@ -119,6 +119,8 @@ class Run:
         """Whether a spot notice is ending it, so that it will need room elsewhere."""
         if not self.instance.reclaimed or self.stop_reason or self.delivery is Delivery.UNSENT:
             return False
+        if self.tenant and self.tenant.shape.service:  # its successor is another container
+            return False
         return self.process.ending is None or self.process.ending.cause is Cause.VM_LOST
 
     @property

@@ -51,6 +51,11 @@ class HealthCheck:
             self.due = time.monotonic() + self._check["interval"] if goes_on else math.inf
         return news
 
+    def fail(self, reason: str) -> Json:
+        """Returns what is new for the record."""
+        is_news, self._health, self.due = self._health != "failed", "failed", math.inf
+        return {"health": "failed", "health_detail": reason} if is_news else {}
+
     def _judge(self, problem: str) -> Json:
         self._failures = self._failures + 1 if problem and self._health == "ready" else 0
         if self._failures == FAILURES_IN_A_ROW:

@@ -26,6 +26,10 @@ POLL_INTERVAL = 1.0  # Azure may give only 30 seconds
 GCE_NOTICE = 120.0  # which the driver asks for when it creates the VM
 AZURE_NOTICE = 30.0
 AZURE_FIRST_ANSWER = 150.0  # the first request switches the service on
+# A replica serves on while its successor starts. This long before its VM is taken, it is reported
+# as failed, which takes it out of discovery, and then it gets TERM.
+REPLICA_FAILS = 25.0
+REPLICA_STOPS = 15.0
 
 
 def ensure_watcher(vm: Vm, cloud: str) -> None:

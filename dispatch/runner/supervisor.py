@@ -192,7 +192,11 @@ class Supervisor:
                 return self._stop(reason)
             if time.monotonic() >= deadline:
                 return self._stop(Ending("time_limit", None, f"ran past its limit of {limit:g}s"))
-            if news := check.run_if_due(self._is_over):
+            if self._is_reclaimed_within(spot.REPLICA_FAILS):
+                news = check.fail("the cloud is about to reclaim its spot VM")
+            else:
+                news = check.run_if_due(self._is_over)
+            if news:
                 self._note(**news)
                 self._loop.notify()
             self._loop.wait(min(deadline, check.due, self._meter.update()) - time.monotonic())
@@ -224,9 +228,13 @@ class Supervisor:
                 self._record = self._record._replace(cancelled=True)
         if self._record.cancelled:
             return CANCELLED
-        if self._reclaimed_at is not None:
+        is_serving = self._record.health != "starting"  # only a replica ever is
+        if self._is_reclaimed_within(spot.REPLICA_STOPS if is_serving else math.inf):
             return RECLAIMED
         return GOING_DOWN if self._loop.terminated else None
+
+    def _is_reclaimed_within(self, seconds: float) -> bool:
+        return self._reclaimed_at is not None and self._reclaimed_at - time.monotonic() <= seconds
 
     def _stop(self, reason: Ending) -> Ending:
         since = self._record.stopping

@@ -19,6 +19,7 @@ from dispatch.model.host import (
 )
 from dispatch.model.resources import InstanceType
 from dispatch.model.use import Use
+from dispatch.runner.spot import GCE_NOTICE, REPLICA_FAILS, REPLICA_STOPS
 
 SUCCESS = Ending(Cause.EXIT, 0)
 
@@ -140,11 +141,18 @@ class Machine:
             self._terminate(task, Ending(Cause.CANCELLED, 143))
 
     def give_spot_notice(self) -> None:
-        self.reclaimed = True
+        self.reclaimed, later = True, asyncio.get_running_loop().call_later
         for task in self.tasks.values():
-            if task.phase is Phase.RUNNING:
-                self._terminate(task, Ending(Cause.VM_LOST, detail="the cloud reclaimed it"))
+            if task.health is Health.STARTING:
+                self._reclaim(task)
+            else:
+                later(GCE_NOTICE - REPLICA_FAILS, self.set_health, task, Health.FAILED)
+                later(GCE_NOTICE - REPLICA_STOPS, self._reclaim, task)
         self.announce()
+
+    def _reclaim(self, task: Task) -> None:
+        if task.phase is Phase.RUNNING:
+            self._terminate(task, Ending(Cause.VM_LOST, detail="the cloud reclaimed it"))
 
     def _terminate(self, task: Task, ending: Ending) -> None:
         task.phase = Phase.STOPPING

@@ -227,6 +227,26 @@ async def test_a_drain_moves_replicas_without_a_gap():
     assert fewest(world) == 3
 
 
+@pytest.mark.parametrize("boot", [60, 200])
+@story
+async def test_replicas_serve_through_a_spot_notice_and_leave_the_list_before_term(boot):
+    world = await running(
+        {"spot": TYPES["small"] | {"Preemptible": True}}, replicas=4, preemptible=True, ready=20
+    )
+    world.cloud.boot_seconds = boot
+    doomed = world.bought[0]
+    old = {attempt.uuid for attempt in doomed.tasks}
+    assert len(old) == 2
+
+    doomed.give_spot_notice()
+    await world.until(lambda: not old & listed(world), within=100)
+
+    assert old <= set(world.tasks())
+    await world.settled()
+    assert len(world.controller.records) == 6 and len(world.bought) == 3
+    assert fewest(world) == (4 if boot == 60 else 2)
+
+
 async def left_on_a_huge_vm(**cloud_vms):
     world = ServiceWorld(TYPES, {"Policy": "pack"}, PollInterval="50s", **cloud_vms)
     world.submit("batch", 200, vcpus=30)

@@ -1,10 +1,15 @@
 """A replica's health check, on the VM."""
 
+import json
 import socket
 import sys
+import time
 
-from dispatch.model.container import HealthCheck
+from dispatch.model.container import Cause, HealthCheck
 from dispatch.model.host import Health, Phase
+from dispatch.runner import spot
+from dispatch.runner.detach import wake
+from dispatch.runner.processes import BOOT
 from tests.runner.bench import FOREVER
 from tests.support.waiting import eventually, until
 
@@ -86,3 +91,25 @@ async def test_an_http_check_follows_the_status(vm, tmp_path):
 
     (tmp_path / "healthz").unlink()
     await seen(vm, attempt, Health.FAILED, "answered 404")
+
+
+async def test_under_a_spot_notice_a_replica_serves_on_then_fails_and_only_then_stops(vm):
+    replica = await vm.start(FOREVER, health_check=HealthCheck(("true",), interval=QUICK))
+    batch = await vm.start(FOREVER)
+    await seen(vm, replica, Health.READY)
+
+    def give_notice(seconds):
+        notice = {"boot": BOOT, "deadline": time.monotonic() + seconds}
+        (vm.directory(replica).parents[1] / "spot-notice").write_text(json.dumps(notice))
+        for attempt in replica, batch:
+            wake(vm.directory(attempt))
+
+    give_notice(120)
+    await vm.ending(batch)
+    assert (await seen(vm, replica, Health.READY)).phase is Phase.RUNNING
+
+    give_notice(spot.REPLICA_FAILS)
+    assert (await seen(vm, replica, Health.FAILED, "reclaim")).phase is Phase.RUNNING
+
+    give_notice(spot.REPLICA_STOPS)
+    assert (await vm.ending(replica)).cause is Cause.VM_LOST

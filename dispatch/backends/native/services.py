@@ -88,10 +88,12 @@ class ServiceController:
 
     def _with_instance(self, seen: Observation, instance: Instance) -> Observation:
         silent_for = self._clock.now() - max(instance.failing_since or inf, instance.excused_at)
+        is_drained = instance.idle_behavior is IdleBehavior.DRAIN
         return replace(
             seen,
             silent=silent_for >= MAX_SILENCE and not self._dispatcher.pool.network_suspect,
-            evicted=instance.vacating or instance.idle_behavior is IdleBehavior.DRAIN,
+            evicted=instance.vacating or instance.reclaimed or is_drained,
+            reclaimed=instance.reclaimed,
             consolidated=instance.vacating,
             instance=instance.id,
             host=instance.vm.address if instance.vm else "",

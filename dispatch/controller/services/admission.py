@@ -21,6 +21,8 @@ FOR_BATCH_WORK = {
     "array": "use replicas",
     "after": "a replica waits for no other container, nor reads its outputs",
     "retries": "a replica that ends is always replaced",
+    "retry_delay": "the pause before a replacement grows by itself",
+    "max_ram": "every replica has the same ram",
 }
 
 Count = Annotated[Whole, Field(ge=0, le=MAX_REPLICAS)]

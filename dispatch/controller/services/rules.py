@@ -26,6 +26,7 @@ class Observation:
     silent: bool = False  # its instance has not answered for a while, though most others do
     evicted: bool = False  # its instance is being emptied
     consolidated: bool = False  # and that is to save money
+    reclaimed: bool = False  # or because the cloud is about to take it
     placed_at: float | None = None
     detail: str = ""  # why it is not ready
     attempt: int = 0
@@ -201,9 +202,13 @@ class _Step:
             self._service = replace(self._service, stable=target, target=None, last_failure=None)
 
     def with_new_replicas(self) -> Service:
-        """One that is stopping takes no part of the surge, however long it takes."""
+        """One that is stopping takes no part of the surge, however long it takes.
+
+        Nor does one under a spot notice, which leaves no time to replace them in turn.
+        """
         version, replicas = self._version, self._replicas.values()
         running = [it for it in replicas if it.stage is not Stage.STOPPING]
+        running = [it for it in running if not self._seen[it.uuid].reclaimed]
         count = min(
             version.replicas - sum(map(self._is_keeper, running)),
             version.replicas + version.max_surge - sum(not self._is_useless(it) for it in running),
@@ -250,7 +255,7 @@ def _ending(seen: Observation) -> Ending | None:
 def _is_its_own_fault(seen: Observation) -> bool:
     if ending := _ending(seen):
         return ending.cause not in (Cause.VM_LOST, Cause.CANCELLED)
-    return seen.health is Health.FAILED and not seen.evicted
+    return seen.health is Health.FAILED and not seen.reclaimed
 
 
 def _why_down(seen: Observation) -> str:
