@@ -187,3 +187,34 @@ async def test_with_arvados_behind_an_https_proxy_at_a_quota_and_with_slow_destr
         await expect(panel(page, "Results")).to_contain_text("so it is still paid for")
         assert all(url.startswith(proxy.url) for url in page.requested)
         await page.goto("about:blank")
+
+
+async def test_a_team_with_a_budget_a_service_and_files(page, serve, tmp_path):
+    teams = {"Teams": {"lab": {"Share": 3, "MonthlyBudget": 200}}}
+    service = serve(InstanceTypes=MENU, Dispatch=teams)
+    (tmp_path / "reads.txt").write_bytes(reads := b"\xff\n{}\n")
+    files = {"input": [f"in={tmp_path}/reads.txt"], "output": ["out/"]}
+    step = json.dumps(script("copy", "mkdir out; cp in out/é; : > out/é.empty", **files))
+    options = "--team", "lab", "--batch", "b", "--budget", 50
+    service.command("submit", "-", *options, input=step)
+    (tmp_path / "web.json").write_text(json.dumps(script("web", "sleep 600", vcpus=0.5)))
+    service.command("deploy", tmp_path / "web.json", "--team", "lab")
+
+    await visit(page, service, "teams")
+    await expect(panel(page, "Results")).to_contain_text(re.compile(r"lab3.* spent of \$200\.00"))
+    await link(page, "lab").click()
+    await link(page, "b").click()
+    await expect(panel(page, "Progress")).to_contain_text("spent of $50.00")
+    await link(page, "1 succeeded").click()
+    await link(page, "copy").click()
+    await expect(panel(page, "Files")).to_contain_text("in ← the upload reads.txt")
+    async with page.expect_download() as download:
+        await button(panel(page, "Files"), "Download").first.click()
+    assert (await (await download.value).path()).read_bytes() == reads
+
+    await link(page, "Services").click()
+    await link(page, "1 of 1").click()
+    await expect(panel(page, "Results").locator(".badge")).to_have_text("ready")
+    await page.reload()
+    await names(page).get_by_role("link").click()
+    await expect(badge(page)).to_have_text("running")

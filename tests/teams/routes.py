@@ -82,6 +82,8 @@ ROUTES = {
     "GET /dashboard/overview": Probe(READ),
     "GET /dashboard/containers": Probe(READ, "q={name}"),
     "GET /dashboard/container": Probe(READ, "container_uuid={uuid}"),
+    "GET /dashboard/files": Probe(READ, "container_uuid={uuid}"),
+    "GET /dashboard/teams": Probe(READ),
     "GET /dashboard/batches": Probe(READ),
     "GET /dashboard/batch": Probe(READ, "batch={batch}"),
     "GET /dashboard/instances": Probe(OPERATE),

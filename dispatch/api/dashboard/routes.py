@@ -7,13 +7,13 @@ from dispatch.api.dashboard import instances, queue
 from dispatch.api.dashboard.instances import InstanceListing, Instances
 from dispatch.api.dashboard.lists import listing
 from dispatch.api.dashboard.queue import Queue
-from dispatch.api.dashboard.stored import BATCH_SORTS, BatchListing, Stored
+from dispatch.api.dashboard.stored import BATCH_SORTS, FILE_SORTS, BatchListing, Stored
 from dispatch.api.entries import Json
 from dispatch.api.http import CALLER, Refusal, reply
 from dispatch.api.management import read_errors
 from dispatch.api.pulse import Point, Pulse
 from dispatch.controller.auth import Access
-from dispatch.controller.browse import CONTAINER_SORTS, ContainerListing
+from dispatch.controller.browse import CONTAINER_SORTS, ContainerListing, Listing
 from dispatch.controller.store import Store
 from dispatch.scheduler.dispatcher import Dispatcher
 
@@ -33,7 +33,7 @@ class Dashboard:
         handlers: dict[Access, list[Handler]] = {
             Access.READ: [
                 *(self.status, self.overview, self.containers, self.container),
-                *(self.batches, self.batch),
+                *(self.files, self.batches, self.batch, self.teams),
             ],
             Access.OPERATE: [self.instances, self.instance],
         }
@@ -87,11 +87,22 @@ class Dashboard:
 
     async def container(self, request: web.Request) -> web.Response:
         uuid = request.query.get("container_uuid", "")
-        if self._stored and (record := await self._stored.container(uuid, request[CALLER])):
-            return reply(self._with_scheduling(record))
-        if not self._stored and (entry := self._dispatcher.mirror.entries.get(uuid)):
+        if self._stored:
+            return reply(self._with_scheduling(await self._stored.container(uuid, request[CALLER])))
+        if entry := self._dispatcher.mirror.entries.get(uuid):
             return reply(self._queue.record(entry))
         raise Refusal(404, "there is no such container")
+
+    async def files(self, request: web.Request) -> web.Response:
+        uuid, wanted = (
+            request.query.get("container_uuid", ""),
+            listing(request, Listing, FILE_SORTS),
+        )
+        return reply(await self._store().files(uuid, wanted, request[CALLER]))
+
+    async def teams(self, request: web.Request) -> web.Response:
+        configured = self._dispatcher.settings.dispatch.teams
+        return reply({"items": await self._store().teams(configured, request[CALLER])})
 
     async def batches(self, request: web.Request) -> web.Response:
         wanted = listing(request, BatchListing, BATCH_SORTS)

@@ -1,8 +1,9 @@
 """The containers, batches and costs that the built-in controller has stored."""
 
 import time
-from collections import Counter
-from collections.abc import Callable, Hashable
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import asdict
 from functools import partial
 from typing import Any, TypeVar
 
@@ -11,11 +12,14 @@ from sqlalchemy import Connection
 from dispatch.api.dashboard.lists import Sorts, matches, page_of
 from dispatch.api.entries import Json
 from dispatch.api.http import Refusal
+from dispatch.config.teams import Team
 from dispatch.controller import browse, records
 from dispatch.controller.auth import Caller
 from dispatch.controller.browse import ContainerListing, Listing, Status
 from dispatch.controller.errors import NotFound, StorageError
+from dispatch.controller.files import stored_outputs
 from dispatch.controller.store import Store
+from dispatch.model.files import StoredFile
 
 T = TypeVar("T")
 
@@ -41,6 +45,7 @@ BATCH_SORTS: Sorts[Json] = {
     "failed": lambda it: it["counts"]["failed"],
     "cost": lambda it: it["cost"],
 }
+FILE_SORTS: Sorts[StoredFile] = {"name": lambda it: it.path, "size": lambda it: it.size}
 
 
 class Stored:
@@ -69,14 +74,38 @@ class Stored:
         query = partial(browse.find_containers, wanted=wanted, scope=caller.scope, view=view)
         return await self._read(query)
 
-    async def container(self, uuid: str, caller: Caller) -> Json | None:
+    async def container(self, uuid: str, caller: Caller) -> Json:
         view = records.View.selecting(None, self._store.lock_holder, caller)
-        try:
-            [record] = await self._read(lambda sql: view.records(sql, [records.one(sql, uuid)]))
-        except NotFound:
-            return None
+
+        def read(sql: Connection) -> Json:
+            records.check_known(sql, [uuid], caller.scope)
+            return view.records(sql, [records.one(sql, uuid)])[0]
+
+        record = await self._read(read)
         record.pop("environment", None)  # a screen is often shared, and variables may be private
-        return record if caller.sees(record["team"]) else None
+        return record
+
+    async def files(self, uuid: str, wanted: Listing, caller: Caller) -> Json:
+        def read(sql: Connection) -> Json:
+            records.check_known(sql, [uuid], caller.scope)
+            return page_of(self._reuse(stored_outputs, sql, uuid), wanted, FILE_SORTS, asdict)
+
+        return await self._read(read)
+
+    async def teams(self, configured: Mapping[str, Team], caller: Caller) -> list[Json]:
+        """Those of the config, and any other that has work or costs."""
+        batches: defaultdict[str, list[Json]] = defaultdict(list)
+        for batch in await self._read(partial(self._batches, caller=caller)):
+            batches[batch["team"]].append(batch)
+        return [
+            {
+                "team": name,
+                "share": configured[name].share if name in configured else None,
+                "counts": sum((it["counts"] for it in batches[name]), Counter[str]()),
+                "cost": sum(it["cost"] for it in batches[name]),
+            }
+            for name in sorted(filter(caller.sees, configured.keys() | batches.keys()))
+        ]
 
     async def batches(self, wanted: BatchListing, caller: Caller) -> Json:
         def read(sql: Connection) -> Json:
@@ -132,6 +161,8 @@ class Stored:
     async def _read(self, query: Callable[[Connection], T]) -> T:
         try:
             return await self._store.database.browse(query)
+        except NotFound as error:
+            raise Refusal(404, str(error)) from None
         except StorageError as error:
             raise Refusal(503, str(error)) from None
 

@@ -2,7 +2,7 @@
 // only what the page cannot, and names its subject.
 
 import { byId, h, render } from "./dom.js";
-import { post } from "./service.js";
+import { post } from "./requests.js";
 import { counted } from "./words.js";
 
 const MANAGEMENT = "arvados/v1/dispatch";
@@ -28,7 +28,7 @@ export function noticeState(state) {
 }
 
 /** `change` may return a notice. A failure is shown even after the user has moved on. */
-function button(label, { subject, change, question, ...attributes }) {
+export function button(label, { subject, change, question, ...attributes }) {
   async function onclick() {
     if (question && !confirm(question)) return;
     const began = visit;

@@ -2,10 +2,10 @@
 
 import { cancelBatch, retryBatch } from "./actions.js";
 import { h } from "./dom.js";
-import { choices, filterBox, inForce, list } from "./lists.js";
+import { choices, filterBox, list, teamInForce } from "./lists.js";
 import { batchLink, containerLink, count, facts, heading, inBatch, listLink } from "./parts.js";
 import { panel, piece, table, time } from "./parts.js";
-import { get } from "./service.js";
+import { get } from "./requests.js";
 import { causeInWords, date, dollars, number, sentence } from "./words.js";
 
 // In the order of a progress bar. Those that are blocked are among those that wait.
@@ -26,6 +26,18 @@ export function progress({ counts }) {
     present.map((it) => piece(counts[it] / totalOf(counts), `var(--${it})`)),
   );
 }
+
+export const budget = (it) =>
+  it && [
+    h(
+      it.spent >= it.budget ? "span.bad" : "span",
+      `${dollars(it.spent)} spent of ${dollars(it.budget)}`,
+    ),
+    h(
+      "div.bar.thin",
+      piece(Math.min(it.spent / it.budget, 1), `var(--${it.spent >= it.budget ? "bad" : "good"})`),
+    ),
+  ];
 
 /** `selecting` gives the options that list an item's containers. */
 export function countColumn(name, selecting) {
@@ -61,7 +73,7 @@ export async function batches({ options }, status) {
       "div.controls",
       filterBox("Filter by name", options),
       choices("status", options, [[null, "all"], ...having]),
-      "team" in options && inForce(`team ${options.team || "none"}`, "team"),
+      teamInForce(options),
     ),
     list(found, options, keyOfBatch, columns, "No batch matches."),
   ];
@@ -83,6 +95,7 @@ export async function batch({ subject: name, options }, status) {
     };
   }
   const [{ counts }, selected] = [it, inBatch(it, status)];
+  const budgets = await get("dispatch/v1/budgets", { team: selected.team });
   const isActive = Boolean(counts.waiting || counts.running);
   const stepColumns = [
     { title: "Step", cell: (it) => listLink({ ...selected, step: it.step }, it.step || "unnamed") },
@@ -101,7 +114,12 @@ export async function batch({ subject: name, options }, status) {
     panel(
       "Progress",
       totalOf(counts) ? [progress(it), tally(counts, selected)] : h("p", `${PRUNED}.`),
-      facts({ Team: it.team, Submitted: date(it.submitted_at), Cost: costOf(it) }),
+      facts({
+        Team: it.team,
+        Submitted: date(it.submitted_at),
+        Cost: costOf(it),
+        Budget: budget(budgets.items.find((each) => each.batch === name && each.team === it.team)),
+      }),
     ),
     found.steps.length > 1 &&
       panel(

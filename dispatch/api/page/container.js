@@ -4,10 +4,11 @@ import { cancelContainer, retryContainer } from "./actions.js";
 import { changed } from "./address.js";
 import { explain, isOver, priorityOf, statusOf } from "./containers.js";
 import { h } from "./dom.js";
+import { files } from "./files.js";
 import { outputOf } from "./output.js";
-import { badge, batchLink, facts, heading, inBatch, instanceLink, link } from "./parts.js";
+import { badge, batchLink, facts, heading, inBatch, instanceName, link } from "./parts.js";
 import { listLink, panel, table } from "./parts.js";
-import { getIfAny } from "./service.js";
+import { getIfAny } from "./requests.js";
 import { counted, date, dollars, duration, size, whyItEnded } from "./words.js";
 
 export async function container({ subject: uuid, options }, status) {
@@ -32,6 +33,7 @@ export async function container({ subject: uuid, options }, status) {
     "div.stack",
     panel("Details", facts(factsOf(it, status))),
     attempts.length > 0 && panel("Attempts", attemptTable(attempts, status)),
+    await files(it, options),
   );
   return {
     title,
@@ -67,8 +69,6 @@ const factsOf = (it, status) => ({
   Ended: date(it.finished_at),
   Cost: "cost" in it && dollars(it.cost),
 });
-
-const instanceName = (id, { may }) => (may.operate ? instanceLink(id) : id);
 
 const quoted = (word) =>
   /^[\w@%+=:,./-]+$/.test(word) ? word : `'${word.replaceAll("'", "'\\''")}'`;

@@ -2,9 +2,9 @@
 
 import { href } from "./address.js";
 import { h } from "./dom.js";
-import { choices, filterBox, inForce, list } from "./lists.js";
+import { choices, filterBox, inForce, list, teamInForce } from "./lists.js";
 import { badge, batchLink, containerLink, heading, instanceLink, link, time } from "./parts.js";
-import { get } from "./service.js";
+import { get } from "./requests.js";
 import { causeInWords, counted, dollars, sentence, whyItEnded } from "./words.js";
 
 const MAX_NAMES = 5;
@@ -75,7 +75,7 @@ const nameOf = (it) => [
 ];
 
 const filtersInForce = (options) => [
-  "team" in options && inForce(`team ${options.team || "none"}`, "team"),
+  teamInForce(options),
   "batch" in options && inForce(`batch ${options.batch || "none"}`, "batch", "step"),
   "step" in options && inForce(`step ${options.step || "unnamed"}`, "step"),
   "cause" in options && inForce(causeInWords(options), "cause", "exit_code"),

@@ -7,7 +7,7 @@ import { badge, batchLink, containerLink, facts, heading, instanceLink, link } f
 import { panel, table } from "./parts.js";
 import { href } from "./address.js";
 import { bars, barsLegend, noInstances, notes } from "./pool.js";
-import { get, getIfAny } from "./service.js";
+import { get, getIfAny } from "./requests.js";
 import { dollars, number, size } from "./words.js";
 
 const BEHAVIORS = {

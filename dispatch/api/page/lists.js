@@ -39,6 +39,21 @@ export const inForce = (label, ...names) =>
     `${label} ×`,
   );
 
+export const teamInForce = ({ team }) => team != null && inForce(`team ${team || "none"}`, "team");
+
+/** For a list that the service gives whole: filters it by name, sorts it, and takes one page. */
+export function pageOf(all, { q = "", sort = "name", page = 1 }, sorts) {
+  const name = sort.replace(/^-/, "");
+  const [key, sign] = [
+    Object.hasOwn(sorts, name) ? sorts[name] : sorts.name,
+    sort === name ? 1 : -1,
+  ];
+  const found = all
+    .filter((it) => sorts.name(it).toLowerCase().includes(q.toLowerCase()))
+    .sort((a, b) => sign * ((key(a) > key(b)) - (key(a) < key(b))));
+  return { items: found.slice((page - 1) * PAGE, page * PAGE), count: found.length };
+}
+
 /** A column's `sort` is the order that a first click on its title gives. */
 export function list({ items, count, more }, options, keyOf, columns, whenEmpty) {
   const sortable = columns.map((it) => (it?.sort ? { ...it, ...sorting(it, options.sort) } : it));

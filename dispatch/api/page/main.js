@@ -9,19 +9,34 @@ import { byId, h, render } from "./dom.js";
 import { instance, instances } from "./instances.js";
 import { overview } from "./overview.js";
 import { heading } from "./parts.js";
-import { Poll, Refused, forgetToken, get, hasToken, keepToken } from "./service.js";
+import { Poll, Refused, forgetToken, get, hasToken, keepToken } from "./requests.js";
+import { service, services } from "./services.js";
+import { teams } from "./teams.js";
 import { duration, sentence } from "./words.js";
 
 /**
  * A page takes the address and the service's status. It gives its `title` and `content`, and may
  * give the `state` of its subject, and a function to call once it is `drawn`.
  */
-const PAGES = { overview, containers, container, batches, batch, instances, instance };
+const PAGES = {
+  overview,
+  containers,
+  container,
+  batches,
+  batch,
+  instances,
+  instance,
+  services,
+  service,
+  teams,
+};
 const MENU = [
   { label: "Overview", pages: ["overview"] },
   { label: "Containers", pages: ["containers", "container"] },
   { label: "Batches", pages: ["batches", "batch"], isFor: (it) => it.standalone },
   { label: "Instances", pages: ["instances", "instance"], isFor: (it) => it.may.operate },
+  { label: "Services", pages: ["services", "service"], isFor: (it) => it.standalone },
+  { label: "Teams", pages: ["teams"], isFor: (it) => it.has_teams },
 ];
 const STATUS_TIMEOUT = 2500;
 const TYPING_PAUSE = 250;

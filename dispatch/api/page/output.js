@@ -1,7 +1,7 @@
 // The end of one attempt's output, followed as it grows.
 
 import { h, save } from "./dom.js";
-import { request } from "./service.js";
+import { request } from "./requests.js";
 import { size } from "./words.js";
 
 const KEPT = 128 * 1024;

@@ -6,7 +6,7 @@ import { h } from "./dom.js";
 import { tiles } from "./figures.js";
 import { batchLink, inBatch, link, listLink, panel, table } from "./parts.js";
 import { pool } from "./pool.js";
-import { get } from "./service.js";
+import { get } from "./requests.js";
 import { counted, number, sentence } from "./words.js";
 
 export async function overview(_, status) {

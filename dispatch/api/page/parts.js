@@ -20,6 +20,7 @@ export const panel = (title, ...content) =>
 export const link = (to, ...content) => h("a", { href: to, "data-key": to }, content);
 export const containerLink = ({ uuid, name }) => link(href("container", uuid), name || uuid);
 export const instanceLink = (id) => link(href("instance", id), id);
+export const instanceName = (id, { may }) => (may.operate ? instanceLink(id) : id);
 export const listLink = (options, ...content) => link(href("containers", "", options), content);
 
 /** The options that select a batch. Two teams may each have one of the same name. */

@@ -44,6 +44,8 @@ const CAUSES = {
   bad_image: "bad image",
   start_failed: "could not start",
   service_unavailable: "a service was unavailable",
+  input_failed: "an input failed",
+  output_failed: "an output failed",
   vm_lost: "VM lost",
   unsatisfiable: "cannot be run here",
 };
