@@ -205,8 +205,12 @@ async def test_a_team_with_a_budget_a_service_and_files(page, serve, tmp_path):
     await link(page, "lab").click()
     await link(page, "b").click()
     await expect(panel(page, "Progress")).to_contain_text("spent of $50.00")
+    await expect(panel(page, "Use against request")).to_contain_text(
+        re.compile("copy.* of 256 MiB")
+    )
     await link(page, "1 succeeded").click()
     await link(page, "copy").click()
+    await expect(panel(page, "Use in attempt 1")).to_contain_text(re.compile("peak.* of 256 MiB"))
     await expect(panel(page, "Files")).to_contain_text("in ← the upload reads.txt")
     async with page.expect_download() as download:
         await button(panel(page, "Files"), "Download").first.click()

@@ -15,6 +15,7 @@ from dispatch.api.pulse import Point, Pulse
 from dispatch.controller.auth import Access
 from dispatch.controller.browse import CONTAINER_SORTS, ContainerListing, Listing
 from dispatch.controller.store import Store
+from dispatch.placement.chooser import Chooser
 from dispatch.scheduler.dispatcher import Dispatcher
 
 MAX_REASONS = 10
@@ -27,7 +28,7 @@ class Dashboard:
         self._dispatcher = dispatcher
         self._instances = Instances(dispatcher)
         self._queue = Queue(dispatcher)
-        self._stored = Stored(store) if store else None
+        self._stored = Stored(store, Chooser(dispatcher.settings)) if store else None
 
     def routes(self) -> list[tuple[str, str, Handler, Access]]:
         handlers: dict[Access, list[Handler]] = {

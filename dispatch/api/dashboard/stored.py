@@ -13,13 +13,14 @@ from dispatch.api.dashboard.lists import Sorts, matches, page_of
 from dispatch.api.entries import Json
 from dispatch.api.http import Refusal
 from dispatch.config.teams import Team
-from dispatch.controller import browse, records
+from dispatch.controller import browse, records, sizes
 from dispatch.controller.auth import Caller
 from dispatch.controller.browse import ContainerListing, Listing, Status
 from dispatch.controller.errors import NotFound, StorageError
 from dispatch.controller.files import stored_outputs
 from dispatch.controller.store import Store
 from dispatch.model.files import StoredFile
+from dispatch.placement.chooser import Chooser
 
 T = TypeVar("T")
 
@@ -49,8 +50,9 @@ FILE_SORTS: Sorts[StoredFile] = {"name": lambda it: it.path, "size": lambda it: 
 
 
 class Stored:
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: Store, chooser: Chooser) -> None:
         self._store = store
+        self._chooser = chooser
         self._reused: dict[Hashable, tuple[float, Any]] = {}  # only the reading thread uses this
 
     async def statuses(self, scope: str | None) -> Counter[str]:
@@ -124,10 +126,12 @@ class Stored:
 
         def read(sql: Connection) -> Json:
             steps = self._reuse(browse.steps, sql, name, caller.scope)
+            kinds = self._reuse(sizes.report, sql, self._chooser, name, caller.scope)
             return {
                 "items": [it for it in self._batches(sql, caller) if it["batch"] == name],
                 "steps": steps if len(steps) <= MAX_STEPS else [],
                 "failures": browse.failures(sql, caller.scope, name, MAX_CAUSES),
+                "sizes": kinds[:MAX_STEPS],
             }
 
         return await self._read(read)

@@ -70,7 +70,7 @@ export function retryContainer({ uuid, name }) {
   const subject = name || uuid;
   const change = async () =>
     !(await countChanged("retry", { uuids: [uuid] })) &&
-    `Nothing was done: ${subject} had already been retried, or one that it waits for has failed.`;
+    `Nothing was done: ${subject} has already been retried, waits for one that failed, or is a replica.`;
   return button("Retry container", { subject, change });
 }
 

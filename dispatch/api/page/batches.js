@@ -6,6 +6,7 @@ import { choices, filterBox, list, teamInForce } from "./lists.js";
 import { batchLink, containerLink, count, facts, heading, inBatch, listLink } from "./parts.js";
 import { panel, piece, table, time } from "./parts.js";
 import { get } from "./requests.js";
+import { batchUse } from "./use.js";
 import { causeInWords, date, dollars, number, sentence } from "./words.js";
 
 // In the order of a progress bar. Those that are blocked are among those that wait.
@@ -127,6 +128,7 @@ export async function batch({ subject: name, options }, status) {
         table(found.steps, (it) => it.step, stepColumns),
       ),
     found.failures.length > 0 && panel("Failed", failures(found.failures, status)),
+    batchUse(found.sizes),
   ];
   return { title, content, state: `${isActive}` };
 }

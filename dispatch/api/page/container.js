@@ -9,6 +9,7 @@ import { outputOf } from "./output.js";
 import { badge, batchLink, facts, heading, inBatch, instanceName, link } from "./parts.js";
 import { listLink, panel, table } from "./parts.js";
 import { getIfAny } from "./requests.js";
+import { attemptUse } from "./use.js";
 import { counted, date, dollars, duration, size, whyItEnded } from "./words.js";
 
 export async function container({ subject: uuid, options }, status) {
@@ -33,6 +34,7 @@ export async function container({ subject: uuid, options }, status) {
     "div.stack",
     panel("Details", facts(factsOf(it, status))),
     attempts.length > 0 && panel("Attempts", attemptTable(attempts, status)),
+    attempt && attemptUse(it, attempt),
     await files(it, options),
   );
   return {

@@ -35,7 +35,7 @@ export async function teams({ options }) {
       ...countColumn(name, ({ team }) => ({ team })),
       sort: `-${name}`,
     })),
-    { title: "Budget this month", cell: monthly },
+    { title: "Budget this month", kind: "labelled", cell: monthly },
     {
       title: "Cost in all",
       sort: "-cost",

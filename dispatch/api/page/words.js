@@ -18,7 +18,7 @@ export function ago(text) {
 /** With as many decimals as it takes, so that a small amount does not read as nothing. */
 export function dollars(amount) {
   const digits = amount >= 1 || !amount ? 2 : Math.min(1 - Math.floor(Math.log10(amount)), 9);
-  const decimals = { minimumFractionDigits: digits, maximumFractionDigits: digits };
+  const decimals = { minimumFractionDigits: digits, maximumFractionDigits: digits + (amount < 1) };
   return `$${amount.toLocaleString("en", decimals)}`;
 }
 
