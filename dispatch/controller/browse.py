@@ -56,6 +56,10 @@ class ContainerListing(Listing):
     exit_code: int | None = Field(None, gt=-(2**53), lt=2**53)
     waiting_for: str | None = None  # the scheduler's reason, which the store does not know
 
+    @property
+    def only_ended(self) -> bool:
+        return bool(self.cause) or self.status in ("succeeded", "failed", "cancelled")
+
 
 _c, _b, _r = containers.c, batch_counts.c, reason_counts.c
 
@@ -105,6 +109,8 @@ def find_containers(
 
 def _conditions(sql: Connection, wanted: ContainerListing, scope: str | None) -> list[Condition]:
     conditions = [_STATUSES[wanted.status]] if wanted.status else []
+    if wanted.only_ended:
+        conditions.append(_c.finished_uptime.is_not(None))  # which has an index
     if wanted.batch is not None:
         conditions.append(_c.batch == wanted.batch)
     if wanted.step is not None:
@@ -135,7 +141,7 @@ def _order(wanted: ContainerListing) -> list[sa.ColumnElement[Any]]:
         name = func.lower(_c.name)
         in_name = sa.or_(*(name.contains(it, escape="\\") for it in _patterns(wanted.q)))
         return [case((in_name, func.length(name))).asc().nulls_last()]
-    if wanted.cause or wanted.status in ("succeeded", "failed", "cancelled"):
+    if wanted.only_ended:
         return [_c.finished_uptime.desc()]
     return []
 

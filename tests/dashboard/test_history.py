@@ -38,7 +38,7 @@ async def test_every_failure_is_reached_and_a_name_is_found_first(page, history)
     await visit(page, history, token=ROOT)
 
     await expect(panel(page, "Failed").locator(".group").first).to_contain_text("Exit code 19")
-    await link(page, "All 70 that failed").click()
+    await link(page, "70 failed in all").click()
     await expect(names(page).first).to_have_text("Step-119")
     await link(page, "monday").click()
     await link(page, "and 55 more").click()
@@ -174,6 +174,18 @@ async def test_what_users_write_is_only_text_and_fits_a_narrow_screen(page, hist
         if to == name:
             await expect(page.locator("pre")).to_have_text(markup)
             assert await page.locator("pre").evaluate(AT_THE_END)
+
+
+async def test_a_service_that_is_always_late_is_still_shown(page, history):
+    async def answer_late(route):
+        await expect(page.get_by_text("The service does not answer")).to_be_visible()
+        await route.continue_()
+
+    await page.route("**/dashboard/status*", answer_late)
+    await visit(page, history, token=ROOT)
+
+    await expect(panel(page, "Batches")).to_contain_text("Nothing has been submitted")
+    await page.unroute_all(behavior="ignoreErrors")
 
 
 async def test_a_viewer_sees_its_own_team_and_no_buttons(page, open_history):

@@ -38,7 +38,8 @@ const MENU = [
   { label: "Services", pages: ["services", "service"], isFor: (it) => it.standalone },
   { label: "Teams", pages: ["teams"], isFor: (it) => it.has_teams },
 ];
-const STATUS_TIMEOUT = 2500;
+const WARN_AFTER = 2500;
+const STATUS_TIMEOUT = 15_000;
 const TYPING_PAUSE = 250;
 
 const main = byId("main");
@@ -48,20 +49,28 @@ let failure; // why this page cannot be read, while it cannot
 let drawn; // the subject and page number that are on the screen, and when they were read
 let typing;
 
+// A late answer brings the warning but is still waited for, so the page works on a slow network.
 const statusPoll = new Poll(async (isWanted) => {
+  const warning = setInterval(() => isWanted() && noteSilence(new Error("late")), WARN_AFTER);
   try {
     const answer = await get("dashboard/status", {}, { timeout: STATUS_TIMEOUT });
     if (!isWanted()) return;
-    const isNews = !status || silence;
+    const [isFirst, wasSilent] = [!status, silence];
     [status, silence] = [answer, null];
-    if (isNews) pagePoll.start();
+    if (isFirst) pagePoll.start();
+    else if (wasSilent) pagePoll.hurry();
+    drawFrame();
   } catch (error) {
-    if (!isWanted()) return;
-    if ([401, 403].includes(error.status)) return signOut(error);
-    silence = error;
+    if (isWanted()) ([401, 403].includes(error.status) ? signOut : noteSilence)(error);
+  } finally {
+    clearInterval(warning);
   }
-  drawFrame();
 });
+
+function noteSilence(error) {
+  silence = error;
+  drawFrame();
+}
 
 const pagePoll = new Poll(async (isWanted) => {
   const [address, at] = [readAddress(), Date.now()];

@@ -43,7 +43,7 @@ function waiting({ waiting: reasons, counts }) {
   return [
     groups.map(group),
     counts?.waiting > explained &&
-      h("p", listLink({ status: "waiting" }, `All ${number(counts.waiting)} that wait`)),
+      h("p", listLink({ status: "waiting" }, `${number(counts.waiting)} waiting in all`)),
     !groups.length &&
       !counts?.waiting &&
       h("p.muted", counts ? "Nothing is waiting." : "Not known yet."),
@@ -55,7 +55,7 @@ const failed = ({ failures: causes, counts }, status) => [
   h(
     "p.examples",
     counts.failed
-      ? listLink({ status: "failed" }, `All ${number(counts.failed)} that failed`)
+      ? listLink({ status: "failed" }, `${number(counts.failed)} failed in all`)
       : h("span.muted", "No failure is on record."),
     counts.cancelled > 0 &&
       listLink({ status: "cancelled" }, `${number(counts.cancelled)} cancelled`),

@@ -66,7 +66,7 @@ function map(squares, count) {
     h("nav.map", { "aria-label": "Map of the pool", onkeydown: moveInMap }, squares.map(dot)),
     h(
       "small.muted",
-      "A square for each instance. A running one is paler the more CPU it has free.",
+      "A square for each instance. A running one is fainter the more CPU it has free.",
       some,
     ),
   );

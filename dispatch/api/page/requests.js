@@ -47,6 +47,7 @@ export class Poll {
   #slowdown;
   #timer;
   #round = 0;
+  #began = null; // when the update that is under way began
 
   /**
    * `update` is given a function that says whether its answer is still wanted. After a slow
@@ -59,11 +60,20 @@ export class Poll {
 
   async start() {
     this.stop();
-    const [round, began] = [this.#round, performance.now()];
+    const round = this.#round;
+    this.#began = performance.now();
     const isWanted = () => round === this.#round;
     if (!document.hidden) await this.#update(isWanted);
-    const pause = Math.min(this.#slowdown * (performance.now() - began), MAX_PAUSE);
-    if (isWanted()) this.#timer = setTimeout(() => this.start(), Math.max(pause, 1000));
+    if (!isWanted()) return;
+    const pause = Math.min(this.#slowdown * (performance.now() - this.#began), MAX_PAUSE);
+    this.#began = null;
+    this.#timer = setTimeout(() => this.start(), Math.max(pause, 1000));
+  }
+
+  /** After a stall: ends the pause, or keeps the stall from lengthening the next one. */
+  hurry() {
+    if (this.#began === null) this.start();
+    else this.#began = performance.now();
   }
 
   stop() {
