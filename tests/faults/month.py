@@ -28,7 +28,8 @@ class Sample(NamedTuple):
 async def work_on(seconds, samples, sim):
     """Spells of work and faults. Each is weighed once it has drained, so that all are alike."""
     chances = {fault: chance / 10 for fault, chance in CHANCES.items() if "killed" not in fault}
-    sim.dice.mishaps = [name for name in mishaps.MISHAPS if "killed" not in name]
+    restarts = ("dispatcher: killed", "config:")  # which would hide a leak
+    sim.dice.mishaps = [name for name in mishaps.MISHAPS if not name.startswith(restarts)]
     for spell in range(1, SAMPLES + 1):
         sim.is_calm, sim.dice.chances = False, chances
         while now() < seconds * spell / SAMPLES:
