@@ -213,7 +213,7 @@ class Pack(Policy):
         demand = _RecentDemand(self._history, self._now)
         for instance_type, dollars in self._spare_room(set(idle)).items():
             demand.serve(instance_type, dollars, is_paid_for=True)
-        # Whatever the demand: for a moment, or for what TimeoutIdle asks beyond a boot.
+        # Even with no demand, it stays for TimeoutIdle less a boot, or briefly if that is less.
         moment = min(STEP * self._boot, self.timeout_idle)
         at_least = max(max(self.timeout_idle - self._boot, moment) - self._patience, 0)
         moments = []

@@ -305,7 +305,7 @@ class _Cycle:
     # Retiring
 
     def _retire_unused(self) -> None:
-        # Blocked containers after the first get only the instances that nobody else could use.
+        # A reservation is for one container. For the rest of its group, only spare instances go.
         for demand, wanted in self._reservations.values():
             for _ in range(demand.count - 1 if wanted else 0):
                 if not (wanted and self._replace(demand, wanted, self._spare_instances())):

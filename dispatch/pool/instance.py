@@ -166,10 +166,11 @@ class Instance:
     unsaved_tags: dict[Tag, str] = field(default_factory=dict)
     idle_behavior: IdleBehavior = IdleBehavior.RUN
     drain_reason: str = ""
+    outdated: str = ""  # why the config no longer describes it. It drains even if it is resumed
     vacating: bool = False  # its replicas are moving to cheaper room. A restart forgets this
     reclaimed: bool = False  # the cloud has given notice that it will take this spot VM back
     resumed_at: float = -inf
-    replica_exited_at: float = -inf  # by itself, so that its successor will soon want the room
+    replica_exited_at: float = -inf  # when one last exited unasked; its successor needs the room
     shutdown: Shutdown | None = None
 
     # Probes
@@ -187,7 +188,8 @@ class Instance:
 
     # Containers
     runs: list[Run] = field(default_factory=list)
-    collected: dict[Attempt, float] = field(default_factory=dict)  # when; older probes show them
+    # A probe that was sent before an attempt was removed from the VM may still show it.
+    collected: dict[Attempt, float] = field(default_factory=dict)  # when each was removed
     last_container: str = ""
     failed_starts: list[str] = field(default_factory=list)  # since the last that succeeded
     has_worked: bool = False
@@ -332,7 +334,7 @@ class Instance:
         elif self.vacating:
             closed = "being consolidated"
         elif self.state is State.FOUND and failing:
-            # It may be booting. But no boot takes that long, and a booting VM has no containers.
+            # It counts as booting only if it is young, and no missing container could be on it.
             if self.age(now) < boot_timeout and not conditions.work_unaccounted_for:
                 return Availability.COMING, ""
             closed = "unreachable"

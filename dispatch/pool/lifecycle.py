@@ -100,6 +100,8 @@ class _Step:
                 self._run_event(event)
 
     def follow_up(self) -> None:
+        if self.instance.outdated:
+            self._drain(self.instance.outdated)
         if any(run.will_not_die for run in self.instance.runs):
             self._drain("a process on it will not die")
         deadline = self._apply_deadlines()
@@ -119,12 +121,11 @@ class _Step:
         instance.age_when_found, instance.idle_behavior = event.age, event.behavior
         if event.behavior is IdleBehavior.DRAIN:
             instance.drain_reason = "it was already draining when the service started"
+        instance.outdated = event.outdated
         instance.unsaved_tags.update(event.missing_tags)
         self._attach(event.vm)
         instance.log.info("found instance")
         self.commands.append(ev.Probe(boot=True, after=event.first_probe_after))
-        if event.outdated:
-            self._drain(event.outdated)
         self._listed(event.vm)
 
     def _attach(self, vm: Vm) -> None:
@@ -134,6 +135,7 @@ class _Step:
         if vm.address and moved:
             self.commands.append(ev.Connect(vm))
         if instance.state is State.CREATING:
+            instance.log.info("created instance", Reason=instance.bought_for)
             self._move(State.BOOTING)
             self.commands.append(ev.Probe(boot=True))
             if not vm.address:
@@ -176,7 +178,7 @@ class _Step:
         instance.failed_starts.clear()
 
     def _drain(self, reason: str) -> None:
-        """Our own decision, which does not overrule an operator's hold."""
+        """Leaves a held instance alone, since an operator's hold outranks our own reasons."""
         instance = self.instance
         if instance.idle_behavior is IdleBehavior.RUN and not instance.shutdown:
             self._set_behavior(IdleBehavior.DRAIN, reason)
@@ -229,7 +231,7 @@ class _Step:
         instance.state = State.GONE
 
     def _apply_deadlines(self) -> float:
-        """Returns the next one."""
+        """Acts on the deadlines that have passed, and returns when the next one is."""
         instance, upcoming = self.instance, inf
         if instance.failing_since is not None and self.conditions.network_suspect:
             instance.excused_at = self.now
@@ -288,14 +290,13 @@ class _Step:
                 retry.pause, retry.until = 0, self.now + resend_after
 
     def _create_done(self, done: ev.Done) -> None:
-        """An order that may have made a VM is sent again as it was, which cannot make a second."""
+        """An order that may have made a VM is resent with its token, so it makes no second one."""
         instance, error = self.instance, done.error
         proves_nothing = instance.create_in_doubt and isinstance(
             error, RateLimited | BadCredentials
         )
         if isinstance(done.result, Vm):
             self._attach(instance.vm or done.result)  # a listing that has it is the later news
-            instance.log.info("created instance", Reason=instance.bought_for)
         elif type(error) is CloudError or proves_nothing:
             instance.create_in_doubt = True
             self.commands.append(ev.ListSoon())
@@ -427,7 +428,7 @@ class _Step:
                 self._add(run)
 
     def _not_shown(self, run: Run, asked: float) -> None:
-        run.stop_answered_at = None  # should it yet appear, it has ignored no signal
+        run.stop_answered_at = None  # if the process appears later, TimeoutTERM starts afresh
         may_yet_land = run.commands_in_flight and self.env.late_command_window
         if run.delivery is Delivery.UNANSWERED:
             self._deliver(run, Delivery.MISSED)
@@ -485,7 +486,7 @@ class _Step:
             self._record_start(run, started)
 
     def _record_start(self, run: Run, started: bool) -> None:
-        """An instance that fails every start is always empty, and would draw the whole queue."""
+        """Drains an instance that fails every start, or its free room would attract all work."""
         instance, offerings, failures = (
             self.instance,
             self.env.offerings,
@@ -569,7 +570,7 @@ class _Step:
     # Daemons
 
     def _assign_daemons(self) -> None:
-        """Says which it should run, and sets room aside for those beside what it runs now."""
+        """Decides which daemons the instance should run, and claims room for them."""
         instance, rollout, before = self.instance, self.env.rollout, self.instance.daemon_claims
         if not (before or rollout.daemons or instance.daemons):
             return

@@ -179,7 +179,7 @@ class Offerings:
         quota = self._quotas.setdefault((quota_class, scope(refused)), _Quota(units))
         usage = quota.usage(owned)
         quota.ceiling = usage + units(refused) - 1
-        # Refused with less than we have had, or with nothing, we are likely to be let in soon.
+        # If we hold none of the quota, or less than before, others use it: so try again sooner.
         is_our_own_use = usage and quota.ceiling >= quota.most_used
         quota.pause.longest = LONG_PAUSE if is_our_own_use else SHORT_PAUSE
         quota.most_used = max(quota.most_used, usage)

@@ -42,7 +42,7 @@ class Executor:
 
     @property
     def locks_distrusted_until(self) -> float:
-        """Nothing is bought before then. It must end, since with no VM no lock is ever tried."""
+        """After a lock fails, buying pauses until then. Not for ever: a retry needs an instance."""
         if self.locks.pause and self.locks_under_way:
             return inf
         return self.locks.until + 10 * self.locks.pause

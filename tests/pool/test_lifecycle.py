@@ -1,5 +1,7 @@
 """The state machine by itself: events in, commands out, with no loop and no clock."""
 
+from structlog.testing import capture_logs
+
 from dispatch.model.cloud import CloudError, NoCapacity, Order, Vm
 from dispatch.model.host import HostRefused, HostUnreachable, Report
 from dispatch.placement.capacity import full_capacity
@@ -57,6 +59,17 @@ def test_an_unanswered_create_is_sent_again_once_the_listings_have_had_time_to_s
     assert machine.answer(ev.Create(ORDER), CloudError("timed out")) == []
     assert machine.take(ev.Tick(), at=60) == []
     assert machine.take(ev.Tick(), at=65) == [ev.Create(ORDER)]
+
+
+def test_why_a_vm_was_bought_is_logged_though_the_reply_to_its_create_was_lost():
+    machine = Machine()
+    machine.answer(ev.Create(ORDER), CloudError("timed out"))
+
+    with capture_logs() as logs:
+        machine.take(ev.Listed(VM))
+        machine.take(ev.Listed(VM))
+
+    assert [(it["event"], it["Reason"]) for it in logs] == [("created instance", "for a test")]
 
 
 def test_a_refused_create_leaves_nothing():

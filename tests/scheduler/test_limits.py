@@ -131,6 +131,25 @@ async def test_a_vm_keeps_the_size_and_price_that_it_was_bought_with(change, tak
     assert world.pool.spent() == pytest.approx(0.8, rel=0.01)
 
 
+@pytest.mark.parametrize("behavior", [IdleBehavior.RUN, IdleBehavior.HOLD])
+@story
+async def test_resuming_a_spot_vm_whose_type_is_now_on_demand_gives_it_no_work(behavior):
+    world = World({"large": MENU["large"] | {"Preemptible": True}})
+    world.submit("spot", preemptible=True)
+    await world.running("spot")
+    world.set_behavior("vm-1", behavior)
+    await world.wait(10)
+    await world.restart(InstanceTypes={"large": MENU["large"]})
+    await world.wait(10)
+
+    world.set_behavior("vm-1", IdleBehavior.RUN)
+    world.submit("on demand")
+
+    await world.running("spot", "on demand")
+    assert not world.machine_of("on demand").type.preemptible
+    assert world.pool.find("vm-1").drain_reason == "its type has been redefined"
+
+
 @story
 async def test_a_vm_from_before_the_tag_is_priced_by_its_provider_type_and_then_tagged():
     large = MENU["large"] | {"ProviderType": "m.large"}
