@@ -50,12 +50,18 @@ async def test_a_process_is_measured_with_its_children(vm):
 
 
 async def test_use_shows_while_it_runs_and_outlives_a_killed_supervisor(vm, tmp_path):
-    attempt = await vm.start(f"{HOLD_40_MIB}; {once(tmp_path / 'go')}")
+    hold = HOLD_40_MIB.replace("sleep 0.7", once(tmp_path / "seen"))
+    attempt = await vm.start(f"{hold}; touch {tmp_path}/freed; {once(tmp_path / 'go')}")
 
     async def shown():
         return ((await vm.process(attempt)).use.peak_ram or 0) >= 40 * MIB
 
+    async def freed():
+        return (tmp_path / "freed").exists()
+
     await eventually(shown)
+    (tmp_path / "seen").touch()
+    await eventually(freed)
     vm.kill_supervisor(vm.directory(attempt))
     (tmp_path / "go").touch()
 
