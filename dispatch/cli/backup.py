@@ -51,7 +51,8 @@ def restore(settings: "Settings", file: Path) -> None:
         note(f"what was there before is now in {replaced}")
     note(
         "restored. When the service starts, it warns of any container that was submitted since "
-        "the backup and then stops it, and runs again any that has ended since"
+        "the backup and then stops it, and runs again any that has ended since. "
+        "Any token that was revoked since works again, until you revoke it again"
     )
 
 

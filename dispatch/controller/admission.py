@@ -12,10 +12,10 @@ from pydantic import ConfigDict, TypeAdapter, ValidationError, with_config
 from pydantic_core import from_json, to_json
 
 from dispatch.config.settings import Settings
-from dispatch.config.teams import Team
 from dispatch.controller.auth import Caller
 from dispatch.controller.errors import MAX_FAULTS, BadRequest, faults_of
-from dispatch.controller.file_checks import buckets_not_granted, file_faults
+from dispatch.controller.file_checks import file_faults
+from dispatch.controller.grants import not_granted
 from dispatch.controller.spec import OPTIONS, Spec
 from dispatch.model.files import HOST
 from dispatch.model.resources import Request
@@ -127,26 +127,10 @@ def parse_spec(
     if not local_paths and any(it.url.startswith(HOST) for it in spec.outputs):
         raise BadRequest("output: expected s3://, gs:// or az:// after the =")
     # What is not granted comes first, so that a user learns nothing of other teams' secrets.
-    refused = (
-        list(_not_granted(spec, caller.team, caller.grants, settings)) if caller.grants else []
-    )
+    refused = list(not_granted(spec, caller, settings))
     if faults := refused or [*_conflicts(spec, settings), *file_faults(spec, settings)]:
         raise BadRequest(*faults)
     return spec
-
-
-def _not_granted(spec: Spec, team: str, grants: Team, settings: Settings) -> Iterator[str]:
-    section = f"Dispatch.Teams.{team}"
-    for name in spec.secrets:
-        if name not in grants.secrets:
-            yield f"secret: {section}.Secrets does not allow {name[:100]!r}"
-    for mount in spec.mounts:
-        path, teams = mount.partition(":")[0], settings.dispatch.teams.values()
-        if not grants.may_mount(path, teams, read_only=mount.endswith(":ro")):
-            listed = ", ".join(grants.mounts) or "nothing"
-            yield f"mount: {section}.Mounts does not allow {mount[:200]!r}; it lists {listed}"
-    for field_name, url in buckets_not_granted(spec, settings, grants):
-        yield f"{field_name}: {section}.Buckets does not allow {url[:200]!r}"
 
 
 def engine_fault(spec: Spec, engine: str) -> str:

@@ -78,8 +78,9 @@ class Authenticator:
         if caller.may(Access.OPERATE):
             if named is None:
                 return caller
-            # The containers of a team that has been removed can still be looked at.
-            if named and named not in teams and access is Access.WRITE:
+            # What a removed team has left can still be looked at and stopped, but not added to.
+            adds = access is Access.WRITE and request.method == "POST"
+            if adds and named and named not in teams:
                 raise BadRequest(f"team: Dispatch.Teams has no {named[:100]!r}")
             return replace(caller, team=named, scope=named)
         if caller.team not in teams:

@@ -21,6 +21,7 @@ from dispatch.controller.errors import StorageError
 
 MARKER = "database-kind"  # in StateDirectory, once a database has been used with it
 SQLITE_FILES = (SQLITE_FILE, f"{SQLITE_FILE}-wal", f"{SQLITE_FILE}-shm")
+SQLITE_HEADER = b"SQLite format 3\0"
 COPY_ROWS = 100  # at a time; a row may hold a megabyte
 
 
@@ -71,6 +72,7 @@ def back_up(settings: Settings, path: Path) -> None:
     if any(path.resolve() == (directory / name).resolve() for name in own_files):
         raise StorageError(f"{path} is one of the service's own files")
     with _draft_in(path.parent) as draft:
+        _check_may_replace(path)
         with source.errors(f"write {path} from"):
             _snapshot(source, draft, settings)
             if content := credentials.read_file(settings):
@@ -108,6 +110,16 @@ def restore(settings: Settings, path: Path) -> Path | None:
             if not any(replaced.iterdir()):
                 replaced.rmdir()
     return replaced if replaced.exists() else None
+
+
+def _check_may_replace(path: Path) -> None:
+    """An earlier backup may be replaced, but not the config that was meant for --config."""
+    if path.is_file():
+        with path.open("rb") as file:
+            if file.read(len(SQLITE_HEADER)) in (SQLITE_HEADER, b""):
+                return
+    if path.exists():
+        raise StorageError(f"{path} is not a backup, so it will not be replaced")
 
 
 def _check_is_backup(source: Sqlite) -> None:

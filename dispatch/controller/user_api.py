@@ -1,7 +1,7 @@
 """The routes for containers' owners: submit, output, cancel, retry, batches and cost."""
 
 import secrets
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 from aiohttp import web
@@ -24,6 +24,7 @@ from dispatch.controller.auth import Access
 from dispatch.controller.database import Database, Transaction
 from dispatch.controller.errors import BadRequest
 from dispatch.controller.filters import FAILED, NOT_FINAL
+from dispatch.controller.grants import check_still_granted
 from dispatch.controller.http import Call, Route, reply
 from dispatch.controller.notifier import ChangeNotifier
 from dispatch.controller.spec import MAX_NAME, Name
@@ -57,11 +58,15 @@ class OutputPart(BaseModel):
 
 
 class Action:
-    """Cancelling or retrying. `applies_to` finds the containers that `rule` could change."""
+    """Cancelling or retrying.
 
-    def __init__(self, rule: containers.Rule, applies_to: Condition, *, ends: bool) -> None:
-        self._rule = rule
-        self._ends = ends
+    `apply` returns how many it changed, with their dependents. `applies_to` finds those it could.
+    """
+
+    def __init__(
+        self, apply: Callable[[Call, Sequence[str], Transaction], int], applies_to: Condition
+    ) -> None:
+        self.apply = apply
         uuid, batch, team = schema.containers.c["uuid", "batch", "team"]
         self.next_in_batch = Query(
             select(uuid)
@@ -71,17 +76,22 @@ class Action:
             .limit(STEP)
         )
 
-    def apply(self, tx: Transaction, uuids: Sequence[str]) -> int:
-        """Returns how many it cancelled or queued, with their dependents."""
-        if not self._ends:  # a replica is replaced by its service, which would not know of this one
-            replicas = {uuid for (uuid,) in _REPLICAS(tx.sql, uuids=uuids)}
-            uuids = [uuid for uuid in uuids if uuid not in replicas]
-        changes = containers.apply_to_each(tx, uuids, self._rule)
-        return len(changes) if self._ends else sum(not it.after.state.final for it in changes)
+
+def _cancel(call: Call, uuids: Sequence[str], tx: Transaction) -> int:
+    return len(containers.apply_to_each(tx, uuids, rules.cancel))
 
 
-CANCEL = Action(rules.cancel, NOT_FINAL, ends=True)
-RETRY = Action(rules.retry, FAILED, ends=False)
+def _retry(call: Call, uuids: Sequence[str], tx: Transaction) -> int:
+    # A replica is replaced by its service, which would not know of this one.
+    replicas = {uuid for (uuid,) in _REPLICAS(tx.sql, uuids=uuids)}
+    changes = containers.apply_to_each(tx, [it for it in uuids if it not in replicas], rules.retry)
+    queued = [it.before.uuid for it in changes if not it.after.state.final]
+    check_still_granted(tx.sql, queued, call.caller, call.settings)
+    return len(queued)
+
+
+CANCEL = Action(_cancel, NOT_FINAL)
+RETRY = Action(_retry, FAILED)
 
 
 class UserApi:
@@ -181,7 +191,7 @@ class UserApi:
                 call.note(Containers=len(uuids), UUIDs=uuids[:MAX_LOGGED])
                 changed = 0
                 for start in range(0, len(uuids), STEP):
-                    step = partial(action.apply, uuids=uuids[start : start + STEP])
+                    step = partial(action.apply, call, uuids[start : start + STEP])
                     changed += await self._database.write(step)
                 return reply({"changed": changed})
             case Selection(uuids=None, batch=str(batch), limit=limit, cursor=cursor):
@@ -189,18 +199,18 @@ class UserApi:
                 team = await self._database.read(
                     partial(records.team_of_batch, batch=batch, scope=scope)
                 )
-                return reply(await self._apply_to_batch(action, team, batch, cursor, limit))
+                return reply(await self._apply_to_batch(call, action, team, batch, cursor, limit))
         raise BadRequest("expected either uuids or batch")
 
     async def _apply_to_batch(
-        self, action: Action, team: str, batch: str, after: str, limit: int | None
+        self, call: Call, action: Action, team: str, batch: str, after: str, limit: int | None
     ) -> dict[str, object]:
         changed = 0
         while rows := await self._database.read(
             partial(action.next_in_batch, team=team, batch=batch, after=after)
         ):
             uuids = [uuid for (uuid,) in rows]
-            changed += await self._database.write(partial(action.apply, uuids=uuids))
+            changed += await self._database.write(partial(action.apply, call, uuids))
             after = uuids[-1]
             if limit and changed >= limit:
                 return {"changed": changed, "cursor": after}

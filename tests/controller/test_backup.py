@@ -136,6 +136,20 @@ async def test_what_is_no_whole_backup_changes_nothing(tmp_path, content):
         assert await controller.uuids() == [uuid]
 
 
+async def test_a_backup_replaces_an_earlier_one_but_no_other_file(tmp_path):
+    site, file = Site(tmp_path / "state"), tmp_path / "backup"
+    config = site.config.read_text()
+    async with site.serve() as controller:
+        file.touch()  # as mktemp leaves it
+        site.command("backup", file)
+        uuid = await controller.submit_one()
+        site.command("backup", file)
+        assert "will not be replaced" in site.command("backup", site.config, status=1)
+
+    assert site.config.read_text() == config
+    assert uuid.encode() in file.read_bytes()
+
+
 async def test_a_backup_that_cannot_be_made_says_why(tmp_path):
     site = Site(tmp_path / "state")
     assert "missing or empty" in site.command("backup", tmp_path / "backup", status=1)

@@ -1,7 +1,10 @@
 """Tokens, what their teams are granted, and the audit log."""
 
 import json
+import re
+import signal
 import subprocess
+from functools import partial
 
 import pytest
 from structlog.testing import capture_logs
@@ -53,6 +56,48 @@ async def test_a_container_gets_only_what_its_team_is_granted(controller):
         status, reply = await controller.try_submit(TRUE | fields, token=token)
         assert status == 400
         assert "Dispatch.Teams.lab" in reply["errors"][0]
+
+
+@pytest.mark.parametrize("by_batch", [False, True])
+@pytest.mark.parametrize("granted", [{"secret": "OURS"}, {"mount": "/scratch/lab:/s"}])
+async def test_a_retry_does_not_bring_back_a_withdrawn_grant(open_controller, granted, by_batch):
+    async with open_controller(Dispatch=SECTION) as controller:
+        token, specs = await controller.token("lab"), [{"name": "a"}, granted | {"after": "a"}]
+        first, dependent = await controller.submit(
+            *(TRUE | it for it in specs), token=token, params={"batch": "b"}
+        )
+        await controller.run(first, exit_code=1)
+    retry = {"batch": "b"} if by_batch else {"uuids": [first]}
+
+    async with open_controller(Dispatch=SECTION | {"Teams": {"lab": {}}}) as controller:
+        status, reply = await controller.send("POST", "/dispatch/v1/retry", token, json=retry)
+        assert status == 400
+        assert re.match(f"{dependent}: .*Dispatch.Teams.lab", reply["errors"][0])
+        assert await controller.uuids(["state", "=", "Queued"]) == []
+    async with open_controller(Dispatch=SECTION) as controller:
+        reply = await controller.send("POST", "/dispatch/v1/retry", token, json=retry)
+        assert reply == (200, {"changed": 2})
+
+
+async def test_a_task_is_not_retried_into_a_withdrawn_directory(open_controller, tmp_path_factory):
+    shared = str(tmp_path_factory.mktemp("shared"))
+    task = {
+        "executors": [{"image": "busybox", "command": ["true"]}],
+        "outputs": [{"path": "/out/result", "url": f"{shared}/result"}],
+    }
+
+    def serve(*paths):
+        section = {"TES": {"LocalPaths": [shared]}, "Teams": {"lab": {"LocalPaths": list(paths)}}}
+        return open_controller(Dispatch=section, Containers={"RuntimeEngine": "docker"})
+
+    async with serve(shared) as controller:
+        token = await controller.token("lab")
+        _, created = await controller.send("POST", "/v1/tasks", token, json=task)
+        await controller.post("cancel", **(which := {"uuids": [created["id"]]}))
+    for paths, status in ((), 400), ([shared], 200):
+        async with serve(*paths) as controller:
+            reply = await controller.send("POST", "/dispatch/v1/retry", token, json=which)
+            assert reply[0] == status, reply
 
 
 async def test_names_batches_and_keys_are_a_teams_own(controller):
@@ -121,3 +166,17 @@ async def test_an_admin_can_look_at_a_removed_team_but_not_at_a_mistyped_one(ope
         assert (await controller.get("/dispatch/v1/batches", team="lab"))["items"]
         refusal = await controller.send("GET", "/dispatch/v1/cost?team=lba")
         assert refusal == (404, {"errors": ["there is no team 'lba'"]})
+
+
+def test_an_admin_can_undeploy_a_removed_teams_service_but_not_deploy_one(serve):
+    service = serve(Dispatch={"Teams": {"lab": {}}})
+    file = json.dumps({"name": "web", "command": ["sleep", "600"]})
+    deploy = partial(service.command, "deploy", "-", "--team", "lab", input=file)
+    deploy()
+    service.until(service.containers)
+    service.configure(Dispatch={"Teams": None})
+    service.process.send_signal(signal.SIGHUP)
+    service.until(lambda: service.logged("configuration reloaded"))
+
+    assert "Dispatch.Teams has no 'lab'" in deploy(check=False).stderr
+    assert service.command("undeploy", "web", "--team", "lab").stdout == "web: stopping\n"
