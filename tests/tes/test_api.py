@@ -203,6 +203,10 @@ async def test_a_bad_task_is_refused_with_the_place_of_its_fault(on_sqlite):
         "volumes.0: ": {"volumes": ["/a/../.."]},
         "volumes.1: ": {"volumes": ["/a", "/."]},
         "inputs.0: expected url or content": {"inputs": [{"path": "/a"}]},
+        "outputs.0: expected a path_prefix": {
+            "outputs": [{"path": "/out/*", "path_prefix": "/ou", "url": "s3://bucket"}]
+        },
+        "resources.backend_parameters.optional_outputs: ": {"tags": {"optional_outputs": "maybe"}},
         "resources.ram_gb: ": {"resources": {"ram_gb": 1e-9}},
         "resources.cpu_cores: ": {"resources": {"cpu_cores": 10**9}},
         "resources.backend_parameters.gpus: ": {"resources": {"backend_parameters": {"gpu": "x"}}},

@@ -18,7 +18,7 @@ def cromwell(site, podman, tmp_path):
     home = built("cromwell", "test-engines")
     (site.local / "cromwell.conf").write_text(from_the_manual("hocon"))
     (reads := site.local / "reads.txt").write_text("read\n" * 10)
-    command = [home / "bin/java", "-Dconfig.file=cromwell.conf"]
+    command = [home / "bin/java", "-XX:TieredStopAtLevel=1", "-Dconfig.file=cromwell.conf"]
     command += ["-jar", home / "share/cromwell/cromwell.jar", "run", WORKFLOWS / "count.wdl"]
     command += ["--inputs", "inputs.json", "--metadata-output", "metadata.json"]
 
