@@ -1,5 +1,7 @@
 """Images made from this machine's own programs, so that none is downloaded."""
 
+import hashlib
+import json
 import os
 import re
 import secrets
@@ -8,13 +10,35 @@ import tarfile
 from contextlib import contextmanager
 from pathlib import Path
 
-UNNEEDED = re.compile(r"/(python3\.\d+/(test|idlelib|config-.*)|pulp/solverdir|.*\.opt-\d\.pyc)$")
+UNNEEDED = re.compile(
+    r"/(python3\.\d+/(test|idlelib|lib2to3|ensurepip|config-.*)|.*\.opt-\d\.pyc"
+    r"|setuptools|pulp/solverdir|botocore/data/(?!s3$|sts$)[^./]+)$"
+)
 
 
 def _modules(path, skip):
     for directory, inner, names in os.walk(path):
         inner[:] = [it for it in inner if f"{directory}/{it}" not in skip]
         yield from (f"{directory}/{it}" for it in names if it.endswith(".so"))
+
+
+def _load(name, layer, variables):
+    """Not by `podman import`, which spends most of its time compressing."""
+    with layer.open("rb") as file:
+        digest = hashlib.file_digest(file, "sha256").hexdigest()
+    rootfs = {"type": "layers", "diff_ids": [f"sha256:{digest}"]}
+    documents = {
+        "config.json": {"os": "linux", "config": {"Env": variables}, "rootfs": rootfs},
+        "manifest.json": [{"Config": "config.json", "RepoTags": [name], "Layers": [layer.name]}],
+    }
+    with tarfile.open(saved := layer.with_name("image.tar"), "w") as archive:
+        archive.add(layer, layer.name)
+        for file_name, document in documents.items():
+            layer.with_name(file_name).write_text(json.dumps(document))
+            archive.add(layer.with_name(file_name), file_name)
+    layer.unlink()
+    subprocess.run(["podman", "pull", "--quiet", f"docker-archive:{saved}"], check=True)
+    saved.unlink()
 
 
 @contextmanager
@@ -34,8 +58,7 @@ def image_with(podman, directory, paths, skip=(), variables=()):
         for path in (*paths, *libraries):
             if not any(above in paths for above in path.parents):
                 archive.add(path, filter=wanted)
-    podman("import", *(f"--change=ENV {it}" for it in variables), str(layer), name)
-    layer.unlink()
+    _load(name, layer, variables)
     try:
         yield name
     finally:

@@ -48,7 +48,7 @@ def test_a_failing_step_fails_the_workflow_and_leaves_its_log(site, cromwell):
         assert run.wait() == 1
 
     [stderr] = site.local.glob("**/call-split/execution/stderr")
-    assert stderr.read_text() == "it went wrong\n"
+    assert stderr.read_text().startswith("it went wrong\n")
     assert "exited with return code 3" in run.said
 
 

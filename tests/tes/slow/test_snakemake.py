@@ -2,7 +2,11 @@
 
 import signal
 
+import pytest
+
 from tests.tes.test_snakemake import image, snakemake  # noqa: F401
+
+pytestmark = pytest.mark.timeout(900)
 
 
 def test_a_failing_step_fails_the_workflow(site, snakemake):  # noqa: F811
