@@ -4,7 +4,8 @@ import pytest
 import tes
 
 from tests.files.conftest import tree, write
-from tests.tes.conftest import running_site
+from tests.support.service import ROOT_TOKEN
+from tests.tes.conftest import from_the_manual, running_site
 
 pytestmark = pytest.mark.xdist_group("py-tes")
 FINAL = ("COMPLETE", "EXECUTOR_ERROR", "SYSTEM_ERROR", "CANCELED")
@@ -160,3 +161,12 @@ def test_a_cancel_stops_the_container(site, podman, sh):
 
     assert finished(site, uuid).state == "CANCELED"
     site.until(lambda: not podman.containers())
+
+
+def test_the_manuals_example(site, podman, monkeypatch, capsys):
+    monkeypatch.setenv("DISPATCH_URL", site.url)
+    monkeypatch.setenv("DISPATCH_TOKEN", ROOT_TOKEN)
+
+    exec(from_the_manual("python").replace("alpine", podman.image), {})
+
+    assert capsys.readouterr().out.split() == ["2", "/in/reads"]
