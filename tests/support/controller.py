@@ -1,5 +1,6 @@
 """The built-in controller with its routes on a real socket, and a user's client."""
 
+import asyncio
 import json
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
@@ -113,6 +114,8 @@ async def serve_controller(
     }
     settings, clock = make_settings(**sections), clock or Clock()
     async with open_store(settings, clock) as store, AsyncExitStack() as stack:
+        if database:  # as `serve` does, or PostgreSQL would end the session during a slow test
+            stack.callback(asyncio.create_task(store.database.keep_alive()).cancel)
         app = web.Application(client_max_size=MAX_BODY)
         guard = make_guard(store, CREDENTIALS, reloaded or (lambda: settings))
         app.add_routes(controller_routes(store, guard))
