@@ -188,6 +188,14 @@ async def test_a_service_that_is_always_late_is_still_shown(page, history):
     await page.unroute_all(behavior="ignoreErrors")
 
 
+async def test_a_script_that_is_lost_on_its_way_is_asked_for_again(page, history):
+    await page.route("**/words.js", lambda route: route.abort(), times=1)
+
+    await visit(page, history, "batches", ROOT)
+
+    await expect(title(page)).to_have_text("Batches")
+
+
 async def test_a_viewer_sees_its_own_team_and_no_buttons(page, open_history):
     async with open_history(TEAMS) as history:
         for team in "ours", "theirs":
