@@ -55,11 +55,13 @@ class Size(NamedTuple):
 
 def sample_of(profile: Profile, use: Use, failed_with: int = 0) -> Sample | None:
     """From an attempt that succeeded. `failed_with` is the RAM of a downsized one before it."""
-    if use.peak_ram is None or use.cpu_seconds is None or not use.run_seconds:
+    if use.peak_ram is None or use.cpu_seconds is None or use.run_seconds is None:
         return None
     # If its peak does not explain that failure, as a JVM's may not, only the request is safe.
     ram = profile.ram if failed_with and use.peak_ram <= failed_with else use.peak_ram
-    return Sample(ram, round(1000 * use.cpu_seconds / use.run_seconds), use.run_seconds)
+    # A brief command may have ended before its clock was started.
+    millicores = round(1000 * use.cpu_seconds / use.run_seconds) if use.run_seconds else 0
+    return Sample(ram, millicores, use.run_seconds)
 
 
 def suggest(profile: Profile, samples: Sequence[Sample]) -> Size:

@@ -14,9 +14,9 @@ USE = Use(GIB, 9.5, 7, run_seconds=10)
 TEAMS = {"Teams": {"lab": {}, "other": {}}}
 
 
-async def succeed(controller, uuid):
+async def succeed(controller, uuid, use=USE):
     attempt = await controller.start(uuid)
-    charge = Charge(attempt, "vm-1", 3.6, 10, USE)
+    charge = Charge(attempt, "vm-1", 3.6, 10, use)
     return await controller.store.report(Progress(attempt, charge, ending=Ending(Cause.EXIT, 0)))
 
 
@@ -28,6 +28,14 @@ async def test_use_shows_while_it_runs(controller):
 
     (attempt,) = (await controller.record(uuid))["attempts"]
     assert attempt.items() >= (USE._asdict() | {"vcpus": 1, "ram": 256 << 20}).items()
+
+
+async def test_runs_too_brief_to_time_are_learned_from(controller):
+    for uuid in await controller.submit(ALIGN, ALIGN, ALIGN):
+        await succeed(controller, uuid, Use(GIB, 0.004, 0, run_seconds=0.0))
+
+    (item,) = (await controller.get("/dispatch/v1/sizes"))["items"]
+    assert (item["containers"], item["suggested"]) == (3, {"vcpus": 0.1, "ram": 2 * GIB})
 
 
 async def test_what_is_learned_is_stored_and_reported_to_its_own_team(open_controller):
