@@ -6,6 +6,7 @@ import time
 import warnings
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from datetime import timedelta
 from functools import partial
 from math import inf
 from pathlib import Path
@@ -25,6 +26,10 @@ class Container:
 
     uuid: str
     _connection: Connection = field(repr=False, compare=False)
+
+    def __str__(self) -> str:
+        """Its UUID, so that f"from:{container}/out" names it."""
+        return self.uuid
 
     def record(self) -> dict[str, Any]:
         """Its record, as it is now."""
@@ -111,9 +116,10 @@ class Client:
 
 def _encoded(record: Mapping[str, Any], uploader: files.Uploader) -> str:
     if isinstance(record, Mapping) and record.get("input"):
-        written = json.loads(json.dumps(record["input"], default=_plain))
+        fields = [record["input"], record.get("array")]
+        written, array = json.loads(json.dumps(fields, default=_plain))
         try:
-            record = {**record, "input": uploader.with_uploads(written, record.get("array"))}
+            record = {**record, "input": uploader.with_uploads(written, array)}
         except BadFile as error:
             raise ValueError(f"input: {error}") from None
     return json.dumps(record, default=_plain)
@@ -125,6 +131,10 @@ def _plain(value: object) -> object:
             return value.uuid
         case os.PathLike():
             return os.fsdecode(value)
+        case timedelta():
+            return f"{value.total_seconds():f}s"
+        case range(step=1):
+            return f"{value.start}-{value.stop - 1}"
         case Mapping():
             return dict(value)
     raise TypeError(f"a record cannot hold a value of type {type(value).__name__}")

@@ -56,7 +56,7 @@ class Connection:
     def __init__(
         self, urls: Sequence[str], token: str, *, insecure: bool = False, patient: bool = False
     ) -> None:
-        self._urls = [urlsplit(url) for url in urls]
+        self._urls = [urlsplit(url.rstrip("/")) for url in urls]
         self._token = token
         self._insecure = insecure
         self._patient = patient
@@ -125,7 +125,7 @@ class Connection:
             async with (
                 aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(TIMEOUT)) as session,
                 session.ws_connect(
-                    f"{url.scheme}://{host}:{connection.port}{target}",
+                    f"{url.scheme}://{host}:{connection.port}{url.path}{target}",
                     headers={"Authorization": f"Bearer {self._token}"},
                     ssl=False if self._insecure else client_context(),
                 ) as socket,
@@ -150,7 +150,7 @@ class Connection:
         url, connection = self._connect()
         try:
             with closing(connection):
-                connection.request(method, target, body, {**headers, **authorization})
+                connection.request(method, url.path + target, body, {**headers, **authorization})
                 response = connection.getresponse()
                 if response.status in (502, 503, 504):
                     self._try_last(url)

@@ -3,6 +3,7 @@
 import os
 import re
 from typing import TYPE_CHECKING
+from urllib.parse import urljoin
 
 from dispatch.client.connection import Connection, ServiceError, no_service
 
@@ -77,7 +78,9 @@ def _configured_urls(settings: "Settings") -> list[str]:
     from dispatch.config.addresses import service_urls
 
     urls = service_urls(settings)
-    return list(dict.fromkeys([*urls, *urls.values()]))
+    # The service itself answers at the root, whatever path its configured URL has.
+    roots = (urljoin(url, "/").rstrip("/") for url in [*urls, *urls.values()])
+    return list(dict.fromkeys(roots))
 
 
 def _configured_token(settings: "Settings", management: bool) -> str:

@@ -3,8 +3,11 @@
 import asyncio
 import subprocess
 import sys
+from datetime import timedelta
 
 import pytest
+from aiohttp import ClientSession, web
+from aiohttp.test_utils import TestServer
 from click.testing import CliRunner
 
 from dispatch import Client, Refused, ServiceError, Unreachable
@@ -45,6 +48,38 @@ async def test_many_are_taken_whole_or_refused_by_field(controller):
     assert [it.uuid for it in handles] == await controller.uuids(["batch", "=", "b"])
     assert len(handles) == 3
     assert ROOT not in repr(handles)
+
+
+async def test_pythons_own_values_stand_for_their_text(controller, tmp_path):
+    client = Client(controller.url, ROOT)
+    first = await call(client.submit, **TRUE, output=["out"], time_limit=timedelta(days=2))
+    assert (await call(first.record))["time_limit"] == 2 * 86400
+
+    for index in 1, 2:
+        (tmp_path / f"{index}.txt").touch()
+    inputs = [f"a=from:{first}/out", f"b={tmp_path}/{{index}}.txt"]
+    members = await call(client.submit_many, [TRUE | {"array": range(1, 3), "input": inputs}])
+    assert len(members) == 2
+    assert (await call(members[1].record))["inputs"][0]["source"] == f"from:{first.uuid}/out"
+
+
+async def test_a_proxy_may_serve_it_under_a_path(controller):
+    async def forward(request):
+        path, body = request.raw_path.removeprefix("/tools/dispatch"), await request.read()
+        async with session.request(request.method, path, headers=request.headers, data=body) as it:
+            return web.Response(status=it.status, body=await it.read())
+
+    app = web.Application()
+    app.router.add_route("*", "/tools/dispatch/{rest:.*}", forward)
+    async with ClientSession(controller.url) as session, TestServer(app) as proxy:
+        client = Client(str(proxy.make_url("/tools/dispatch/")), ROOT)
+        handle = await call(client.submit, **TRUE)
+    assert await controller.uuids() == [handle.uuid]
+
+
+async def test_a_path_in_the_configured_url_is_ignored(user, controller):
+    result = await user("cost", env={"ARVADOS_SERVICE_INTERNAL_URL": f"{controller.url}/path"})
+    assert result.exit_code == 0, result.output
 
 
 async def test_it_finds_the_service_as_the_commands_do(user, controller, monkeypatch):
