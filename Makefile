@@ -6,8 +6,10 @@ BIN := .venv/bin
 demo: .venv/installed
 	$(BIN)/dispatch demo --results build/demo
 
+# The browser runs apart, since it drops its requests whenever a container adds a network interface.
 test: lint build/snakemake/installed
-	$(BIN)/pytest -n 3 --dist loadgroup $(PYTEST_ARGS)
+	$(BIN)/pytest -n 3 --dist loadgroup --ignore tests/dashboard $(PYTEST_ARGS)
+	$(BIN)/pytest -n 2 tests/dashboard $(PYTEST_ARGS)
 
 test-engines: .venv/installed-for-tests build/snakemake/installed build/cromwell/bin/cromwell \
 		build/compliance/installed build/tools/minio

@@ -146,7 +146,7 @@ def _is_idle() -> bool:
     return all(job["Status"] == "dead" for job in json.loads(call(f"{API}/jobs", token="")))
 
 
-def _main(binary: str, image: str) -> None:
+def _main(binary: str, image: str = "") -> None:
     with TemporaryDirectory(prefix="nomad-") as name, _agent(Path(binary), Path(name), image):
         print(json.dumps(measure(partial(_submit, image, Path(name)), _is_idle, Path(name))))
 

@@ -19,6 +19,7 @@ CONNECT_TIMEOUT = 10
 TIMEOUT = 120
 RESTART_TIMEOUT = 600
 RETRY_INTERVAL = 0.25
+TOKEN_REFUSED = "the service refused the token: check $DISPATCH_TOKEN, or use its --config"
 LOOPBACK_FOR = {"0.0.0.0": "127.0.0.1", "::": "::1", None: "localhost"}
 
 
@@ -224,10 +225,6 @@ def _errors(status: int, body: bytes) -> list[str]:
     try:
         errors = [str(error) for error in _parse(body)["errors"]]
     except (ServiceError, KeyError, TypeError):
-        errors = [f"HTTP {status}: {body[:200].decode(errors='replace').strip()}"]
-    if status in (401, 403):
-        return [
-            "the service refused the token: check $DISPATCH_TOKEN, or use its --config",
-            *errors,
-        ]
-    return errors
+        text = body[:200].decode(errors="replace").strip()
+        return [TOKEN_REFUSED if status in (401, 403) else f"HTTP {status}: {text}"]
+    return [TOKEN_REFUSED, *errors] if status in (401, 403) else errors

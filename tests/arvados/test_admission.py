@@ -3,12 +3,13 @@
 from types import SimpleNamespace
 
 from dispatch.backends.arvados.backend import ArvadosBackend
+from dispatch.model.clock import Clock
 from tests.support.settings import make_settings
 
 
 def backend(**cloud_vms):
     settings = make_settings(Containers={"CloudVMs": cloud_vms}, Dispatch={"Controller": "arvados"})
-    clock = SimpleNamespace(now=lambda: 0)
+    clock = SimpleNamespace(now=lambda: 0, wall=Clock().wall)
     return ArvadosBackend(settings, SimpleNamespace(overloaded_at=None), clock)
 
 

@@ -35,7 +35,9 @@ def dry_run(service):
 
 
 def files_under(directory):
-    return {path: path.stat().st_mtime_ns for path in directory.rglob("*") if path.is_file()}
+    """But for what a running container's supervisor keeps writing of its use."""
+    paths = (path for path in directory.rglob("*") if not path.name.strip(".").startswith("use"))
+    return {path: path.stat().st_mtime_ns for path in paths if path.is_file()}
 
 
 def test_beside_upstream_it_tells_all_and_changes_nothing(

@@ -3,7 +3,6 @@
 import asyncio
 import re
 
-import pytest
 from playwright.async_api import expect
 
 from dispatch.controller.pruning import prune
@@ -22,8 +21,6 @@ from tests.dashboard.pages import (
     visit,
 )
 from tests.support.controller import ROOT, TRUE
-
-pytestmark = pytest.mark.xdist_group("browser")
 
 AT_THE_END = """it => it.scrollTop + it.clientHeight > it.scrollHeight - 2
     && it.getBoundingClientRect().bottom <= innerHeight"""

@@ -8,7 +8,6 @@ import subprocess
 from contextlib import asynccontextmanager
 from types import SimpleNamespace
 
-import pytest
 from aiohttp import ClientSession, web
 from aiohttp.test_utils import TestServer
 from playwright.async_api import expect
@@ -25,8 +24,6 @@ from tests.dashboard.pages import (
 )
 from tests.support.fake_ec2 import error
 from tests.support.programs import require
-
-pytestmark = pytest.mark.xdist_group("browser")
 
 MENU = {"small": {"VCPUs": 2, "RAM": "8GB", "Price": 3.6}}
 ONE_VM = {"CloudVMs": {"MaxInstances": 1, "TimeoutIdle": "10m"}}

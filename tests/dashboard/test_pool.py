@@ -15,8 +15,6 @@ from dispatch.pool.instance import IdleBehavior
 from tests.dashboard.pages import find, link, names, panel, tab_to, title, visit
 from tests.support.world import World, story
 
-pytestmark = pytest.mark.xdist_group("browser")
-
 
 async def no_dns():
     raise CloudError("no DNS")
