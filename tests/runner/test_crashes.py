@@ -132,8 +132,8 @@ async def test_an_exit_with_0_in_answer_to_a_shutdown_is_no_success(vm):
     assert await vm.ending(attempt) == Ending(Cause.VM_LOST, None, "the VM was shut down")
 
 
-async def test_a_vm_that_goes_down_loses_its_container(vm):
-    attempt = await vm.start(f"trap '' TERM; echo $$; {FOREVER}", stop_timeout=3600)
+async def test_a_vm_that_goes_down_loses_a_container_that_ignores_term(vm):
+    attempt = await vm.start(f"trap '' TERM; echo $$; {FOREVER}", stop_timeout=1)
     pid = await vm.first_line(attempt)
     vm.kill_supervisor(vm.directory(attempt), signal.SIGTERM)
 

@@ -75,7 +75,7 @@ def test_work_past_a_budget_waits_and_buys_nothing_until_it_is_raised(tmp_path):
         batch = submit("--batch", "sweep", "--budget", "$0.0000001")
         site.command("wait", monthly[0], batch[0], site.run())
         site.until(lambda: not site.vms())
-        assert {it["Batch"] for it in site.logged("budget spent")} == {"", "sweep"}
+        site.until(lambda: {it["Batch"] for it in site.logged("budget spent")} == {"", "sweep"})
         site.kill()
         bought = len(site.journal.vms())
         site.start()
