@@ -25,7 +25,7 @@ def measure_dispatch(engine: str, image: str) -> Figures:
         live.start(service)
         shared = service.directory / "shared"
         shared.mkdir()
-        inside = {"image": image, "mounts": [f"{shared}:{shared}"]} if image else {}
+        inside = {"image": image, "mount": [f"{shared}:{shared}"]} if image else {}
 
         def submit(command: list[str], count: int) -> None:
             record = {"command": command, "vcpus": 1, "ram": f"{nomad.MEGABYTES}MiB", **inside}
