@@ -280,7 +280,9 @@ class _Cycle:
             busy = chain(*map(self._fleet.having, (Availability.READY, Availability.COMING)))
             staying = self._fleet.supervising.keys() | self._fleet.pinned
             others = (it for it in busy if it.key not in staying)
-            emptiest = sorted(others, key=lambda it: (len(it.tenants), it.key))
+            # An unsent order comes last. The last cycle found budget for it beside the same
+            # victims, so the next would only place it again.
+            emptiest = sorted(others, key=lambda it: (it.unsent, len(it.tenants), it.key))
             self._replace(demand, wanted, chain(self._fleet.leaving.values(), emptiest))
 
     def _replace(

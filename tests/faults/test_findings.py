@@ -5,6 +5,7 @@ import asyncio
 from dispatch.model.container import State
 from dispatch.model.controller import ControllerUnavailable
 from dispatch.model.host import HostUnreachable
+from dispatch.placement.fleet import Availability
 from dispatch.pool.events import Killed, StopWanted
 from dispatch.pool.instance import IdleBehavior
 from dispatch.sim.machine import DaemonProgram
@@ -244,3 +245,24 @@ async def test_a_probe_that_is_slow_to_show_a_stop_does_not_get_the_vm_destroyed
     await world.wait(500)
     assert world.bought[0].destroyed_at is None
     assert world.pool.instances[0].idle_behavior is IdleBehavior.RUN
+
+
+def test_an_order_that_a_reservation_left_room_for_is_not_cancelled_for_it():
+    types = {
+        "small": {"VCPUs": 2, "RAM": "8GB", "Price": 0.1},
+        "medium": {"VCPUs": 4, "RAM": "16GB", "Price": 0.3},
+        "large": {"VCPUs": 8, "RAM": "32GB", "Price": 0.35},
+    }
+    table = Table("arvados", types)
+    table.use(table.settings.with_dispatch(max_price_per_hour=0.5))
+    table.instance("medium", busy=4)
+    table.wait("blocked", vcpus=8, priority=9)
+    table.wait("little")
+    table.decide()
+    assert table.bought == ["small"]
+
+    key = table.instance("small", Availability.COMING)
+    table.fleet.put(table.fleet.views[key]._replace(unsent=True, idle_since=0.0))
+    table.decide()
+
+    assert not table.plan.actions
