@@ -222,9 +222,8 @@ def _parse(body: bytes) -> Any:
 
 
 def _errors(status: int, body: bytes) -> list[str]:
+    hint = [TOKEN_REFUSED] if status in (401, 403) else []
     try:
-        errors = [str(error) for error in _parse(body)["errors"]]
+        return hint + [str(error) for error in _parse(body)["errors"]]
     except (ServiceError, KeyError, TypeError):
-        text = body[:200].decode(errors="replace").strip()
-        return [TOKEN_REFUSED if status in (401, 403) else f"HTTP {status}: {text}"]
-    return [TOKEN_REFUSED, *errors] if status in (401, 403) else errors
+        return hint or [f"HTTP {status}: {body[:200].decode(errors='replace').strip()}"]

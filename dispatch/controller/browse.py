@@ -14,7 +14,7 @@ from dispatch.controller.cost_report import PARTS
 from dispatch.controller.costs import DOLLAR
 from dispatch.controller.filters import FAILED, HELD, in_scope
 from dispatch.controller.reasons import BLOCKED
-from dispatch.controller.records import Record, in_bound_scope
+from dispatch.controller.records import Record, in_bound_scope, step_of
 from dispatch.controller.schema import attempts, batch_counts, containers, ledger, reason_counts
 from dispatch.controller.sql import Condition, Int, Query, Real, Text, among, total
 from dispatch.model.container import Cause, State
@@ -115,7 +115,7 @@ def _conditions(sql: Connection, wanted: ContainerListing, scope: str | None) ->
         conditions.append(_c.batch == wanted.batch)
     if wanted.step is not None:
         named = _BY_NAME(sql, batch=wanted.batch or "", scope=scope)
-        conditions.append(among(_c.name, [it for it, *_ in named if _step(it) == wanted.step]))
+        conditions.append(among(_c.name, [it for it, *_ in named if step_of(it) == wanted.step]))
     if wanted.cause:
         conditions += [FAILED, _ended_by(wanted.cause.value, _c.ending)]
     if wanted.exit_code:
@@ -223,16 +223,11 @@ _BY_NAME = Query(
 )
 
 
-def _step(name: str) -> str:
-    return re.sub(r"\d+", "#", name)
-
-
 def steps(sql: Connection, batch: str, scope: str | None) -> list[Record]:
-    """The containers whose names differ only in digits are one step."""
     rows = _BY_NAME(sql, batch=batch, scope=scope)
     counts: defaultdict[str, Counter[str]] = defaultdict(Counter)
     for name, status, count in rows if len(rows) <= MAX_STEP_NAMES else ():
-        counts[_step(name)][status] += count
+        counts[step_of(name)][status] += count
     return [{"step": step, "counts": of_step} for step, of_step in counts.items()]
 
 

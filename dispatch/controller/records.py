@@ -248,14 +248,19 @@ _BY_NAME = Query(
 )
 
 
+def step_of(name: str) -> str:
+    """The containers whose names differ only in digits are one step."""
+    return re.sub(r"\d+", "#", name)
+
+
 def steps(sql: Connection, batch: str, scope: str | None) -> list[Record]:
-    """Counts by name, with # for digits. There are none unless the batch has arrays or `after`."""
+    """Counts by step. There are none unless the batch has arrays or `after`."""
     rows = _BY_NAME(sql, batch=batch, scope=scope)
     if len(rows) > MAX_NAMES or not any(in_pipeline for *_, in_pipeline in rows):
         return []
     counts: list[Sequence[Any]] = []
     for name, state, count, unsuccessful, _ in rows:
-        step, failed = re.sub(r"\d+", "#", name), unsuccessful * State(state).final
+        step, failed = step_of(name), unsuccessful * State(state).final
         counts += [(step, state, 1, failed), (step, state, 0, count - failed)]
     return _totals("step", counts)
 
