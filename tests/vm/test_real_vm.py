@@ -82,6 +82,12 @@ class Site:
     def starts(self, name):
         return len(self.ssh(f"cat /srv/share/{name}", check=False).split())
 
+    def logins(self):
+        """A login that has ended stays listed, as closing, while a process of its own lives on."""
+        sessions = "$(loginctl list-sessions --no-legend | awk '{print $1}')"
+        states = self.ssh(f"loginctl show-session -p State --value {sessions}", check=False)
+        return sum(state != "closing" for state in states.split())
+
     def until(self, condition):
         return self.service.until(condition, timeout=PATIENCE)
 
@@ -120,7 +126,7 @@ def test_a_container_outlives_an_sshd_restart_and_the_end_of_every_login(site):
 
     site.ssh("systemctl restart ssh")
     site.service.stop()
-    until(lambda: site.ssh("loginctl list-sessions --no-legend | wc -l") == "1", timeout=PATIENCE)
+    until(lambda: site.logins() == 1, timeout=PATIENCE)  # the one that asks
     site.service.start()
     site.open_gate("login")
 
