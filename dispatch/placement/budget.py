@@ -1,6 +1,6 @@
 """What one scheduling cycle may still buy."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from dispatch.config.settings import Settings
@@ -28,11 +28,8 @@ class _Balance:
 class Budget:
     def __init__(self, settings: Settings, snapshot: Snapshot) -> None:
         self.limits = [*_configured_limits(settings), *snapshot.quotas]
-        owned = snapshot.fleet.types.items()
-        self._balances = [
-            _Balance(limit, limit.cap - sum(limit.cost(it) * count for it, count in owned))
-            for limit in self.limits
-        ]
+        owned = snapshot.fleet.types
+        self._balances = [_Balance(it, it.cap - _total(it, owned)) for it in self.limits]
         self._allowances = list(snapshot.allowances)
         self._allowed: dict[str, bool] = {}
 
@@ -89,10 +86,10 @@ class Budget:
                     return victims
         return None
 
-    def is_within_reach(self, wanted: InstanceType, beside: Sequence[InstanceType] = ()) -> bool:
-        """Whether the limits would surely allow it if the pool held only these other types."""
+    def is_within_reach(self, wanted: InstanceType, beside: Mapping[InstanceType, int]) -> bool:
+        """Whether the limits would surely allow it if the pool held only these others."""
         return all(
-            sum(map(limit.cost, [wanted, *beside])) <= min(limit.cap, limit.certain) + ROUNDING
+            limit.cost(wanted) + _total(limit, beside) <= min(limit.cap, limit.certain) + ROUNDING
             for limit in self.limits
             if limit.cost(wanted)
         )
@@ -109,6 +106,10 @@ class Budget:
 
     def _short(self, instance_type: InstanceType) -> list[_Balance]:
         return [balance for balance in self._balances if balance.lacks(instance_type) > 0]
+
+
+def _total(limit: Limit, counts: Mapping[InstanceType, int]) -> float:
+    return sum(limit.cost(it) * count for it, count in counts.items())
 
 
 def _configured_limits(settings: Settings) -> Iterator[Limit]:

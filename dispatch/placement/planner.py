@@ -5,9 +5,11 @@ room on a ready instance, or else room that is on its way. Instances are then bo
 together. A container that a limit blocks gets a reservation, and what is left idle is retired.
 """
 
+from collections import Counter
 from collections.abc import Iterable
 from contextlib import suppress
 from itertools import chain, starmap
+from math import inf
 
 from dispatch.config.settings import Settings
 from dispatch.model.budget import Account
@@ -26,6 +28,9 @@ from dispatch.placement.supervisors import SupervisorShare
 
 TOO_MANY_CONTAINERS = "as many containers are running as the controller and the quota allow"
 TOO_MANY_SUPERVISORS = "as many workflow runners are running as SupervisorFraction allows"
+# An order uses up budget, which can change the next cycle's choices so that it looks unneeded.
+# Were it cancelled at once, the cycle after that would place it again, and so on without a pause.
+MIN_ORDER_AGE = 1.0
 
 
 def plan(settings: Settings, snapshot: Snapshot, history: History) -> Plan:
@@ -151,10 +156,9 @@ class _Cycle:
                 return served
             node, is_new = place
             if is_new:
-                self._budget.spend(node.view.type)
                 self._planned.append(node)
                 reason = f"for replica {replica.uuid}: it is the cheapest type that can be had"
-                self._plan.actions.append(Buy(node.view.type, reason))
+                self._order(node.view.type, reason)
             if node.view.availability is Availability.READY:
                 self._plan.actions.append(Start(replica.uuid, node.view.key))
             else:
@@ -203,18 +207,22 @@ class _Cycle:
             else:
                 wanting.append(demand)
         for node, served, why in self._policy.purchases(wanting):
-            self._budget.spend(node.view.type)
             if node.capacity.free.millicores:
                 self._planned.append(node)
             for demand, count in served:
                 demand.count -= count
                 self._expect(demand.cursor, node, count)
             containers = counted(sum(count for _, count in served), "container")
-            reason = f"for {containers}, such as {served[0][0].first.uuid}: {why}"
-            self._plan.actions.append(Buy(node.view.type, reason))
+            self._order(
+                node.view.type, f"for {containers}, such as {served[0][0].first.uuid}: {why}"
+            )
         for demand in wanting:
             if demand.count:
                 self._refuse(demand)
+
+    def _order(self, instance_type: InstanceType, reason: str) -> None:
+        self._budget.spend(instance_type)
+        self._plan.actions.append(Buy(instance_type, reason))
 
     def _may_add_supervisor(self, demand: Demand) -> bool:
         cheapest = self._policy.new_node(demand.shape.types.fitting[0])
@@ -266,17 +274,16 @@ class _Cycle:
         def could_hold_it(view: InstanceView) -> bool:
             return not self._nodes[view.key].reserved and view.could_hold(demand.shape)
 
-        pinned = (view.type for view in self._fleet.pinned.values())  # these will never be given up
+        pinned = Counter(view.type for view in self._fleet.pinned.values())  # never given up
         if view := self._fleet.nearest(names, demand.shape, could_hold_it):
             self._nodes[view.key].reserved = True
             # It may yet get a new instance sooner, as those of other types fall idle.
-            rivals = [
-                it for it, n in self._fleet.types.items() if it.name in names for _ in range(n)
-            ]
-            rivals += (it for it in pinned if it.name not in names)
+            rivals = {
+                it: n if it.name in names else pinned[it] for it, n in self._fleet.types.items()
+            }
             if wanted and self._budget.is_within_reach(wanted, beside=rivals):
                 self._budget.keep(wanted, [], demand.first.uuid)
-        elif wanted and self._budget.is_within_reach(wanted, beside=list(pinned)):
+        elif wanted and self._budget.is_within_reach(wanted, beside=pinned):
             busy = chain(*map(self._fleet.having, (Availability.READY, Availability.COMING)))
             staying = self._fleet.supervising.keys() | self._fleet.pinned
             others = (it for it in busy if it.key not in staying)
@@ -298,7 +305,7 @@ class _Cycle:
             node.reserved = True
             if node.view.idle_since is not None and not node.used:
                 reason = f"it makes way for a {wanted.name}, which {demand.first.uuid} needs"
-                self._plan.actions.append(Retire(node.view.key, reason))
+                self._retire(node.view, reason)
         return True
 
     def _spare_instances(self) -> Iterable[InstanceView]:
@@ -316,15 +323,20 @@ class _Cycle:
         idle = []
         for node in self._unused():
             if node.view.unsent:
-                self._plan.actions.append(Retire(node.view.key, "it is no longer needed"))
+                self._retire(node.view, "it is no longer needed")
             else:
                 idle.append(node)
         idle.sort(key=lambda node: filling_order(node.view))
         for node, until in zip(idle, self._policy.keep_until(idle), strict=True):
-            if (until := max(until, node.view.kept_until)) <= self._snapshot.now:
-                self._plan.actions.append(Retire(node.view.key, "it is idle"))
-            else:
-                self._plan.review_at = min(self._plan.review_at, until)
+            self._retire(node.view, "it is idle", not_before=max(until, node.view.kept_until))
+
+    def _retire(self, view: InstanceView, reason: str, not_before: float = -inf) -> None:
+        if view.unsent and view.idle_since is not None:
+            not_before = view.idle_since + MIN_ORDER_AGE
+        if not_before <= self._snapshot.now:
+            self._plan.actions.append(Retire(view.key, reason))
+        else:
+            self._plan.review_at = min(self._plan.review_at, not_before)
 
     def _keep_warm(self) -> None:
         """Keeps and buys WarmInstances, with what is left once the containers have been served."""
@@ -337,8 +349,7 @@ class _Cycle:
                 node.reserved = True
             wanted, lacking = settings.instance_types[name], count - len(empty)
             while lacking > 0 and self._budget.allows(wanted) and not self._plan.at_quota:
-                self._budget.spend(wanted)
-                self._plan.actions.append(Buy(wanted, "to be kept ready, as WarmInstances asks"))
+                self._order(wanted, "to be kept ready, as WarmInstances asks")
                 lacking -= 1
 
     def _unused(self) -> Iterable[Node]:

@@ -68,11 +68,15 @@ class Observer:
             self._starts_sent.add(lock)
             report, _ = self.reports.get(name, (None, 0))
             ready = {status.name for status in report.daemons if status.ready} if report else ()
-            for daemon in self._daemons_of(machine):
+            for daemon in _daemons_of(machine, self._sim.settings):
                 self._check(daemon in ready, 5, f"{uuid} was sent to {name} without {daemon}")
 
     def stop_daemon_sent(self, machine, daemon):
-        is_needed = machine.live_tasks and daemon in self._daemons_of(machine)
+        # A stop is rightly sent for a config that was replaced only in this same instant.
+        recent = [settings for settings, until in self._sim.superseded if until == now()]
+        is_needed = machine.live_tasks and all(
+            daemon in _daemons_of(machine, settings) for settings in (*recent, self._sim.settings)
+        )
         self._check(not is_needed, 5, f"{daemon} was stopped under a container")
 
     def destroy_sent(self, name):
@@ -213,8 +217,9 @@ class Observer:
         request = self._sim.work[uuid].container.request
         return any(chooser.choose(request).error for chooser in self._sim.choosers)
 
-    def _daemons_of(self, machine):
-        return [it.name for it in self._sim.settings.daemons if it.runs_on(machine.type)]
+
+def _daemons_of(machine, settings):
+    return [it.name for it in settings.daemons if it.runs_on(machine.type)]
 
 
 def _uuid(task):

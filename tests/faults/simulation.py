@@ -34,6 +34,7 @@ class Simulation:
         self.dice = Dice(seed, diary)
         self.clock = VirtualClock()
         self.settings = scenario.settings()
+        self.superseded = []  # earlier settings, and when each was replaced
         self.choosers = [Chooser(self.settings)]
         self.work = {}
         self.locks = Counter()
@@ -70,6 +71,7 @@ class Simulation:
         self.kill_soon()
 
     def reconfigure(self):
+        self.superseded.append((self.settings, self.clock.now()))
         self.settings = self.scenario.settings()
         self.choosers.append(Chooser(self.settings))
         if self.dispatcher:

@@ -262,7 +262,20 @@ def test_an_order_that_a_reservation_left_room_for_is_not_cancelled_for_it():
     assert table.bought == ["small"]
 
     key = table.instance("small", Availability.COMING)
-    table.fleet.put(table.fleet.views[key]._replace(unsent=True, idle_since=0.0))
+    table.fleet.put(table.fleet.views[key]._replace(unsent=True, idle_since=-60.0))
     table.decide()
 
     assert not table.plan.actions
+
+
+def test_an_order_is_not_cancelled_in_the_moment_that_it_was_placed():
+    table = Table("pack", LARGE)
+    order = table.fleet.views[table.instance("large", Availability.COMING)]._replace(unsent=True)
+
+    table.fleet.put(order._replace(idle_since=0.0))
+    table.decide()
+    assert (table.retired, table.plan.review_at) == ([], 1)
+
+    table.fleet.put(order._replace(idle_since=-1.0))
+    table.decide()
+    assert table.retired == [order.key]
