@@ -66,7 +66,9 @@ class Offerings:
     def created(self, owned: Counter[InstanceType]) -> None:
         self._creates.succeed()
         for key, quota in list(self._quotas.items()):
-            if quota.usage(owned) > quota.ceiling:  # it has been raised, or others use less of it
+            usage = quota.usage(owned)
+            quota.most_used = max(quota.most_used, usage)
+            if usage > quota.ceiling:  # it has been raised, or others use less of it
                 del self._quotas[key]
 
     def refused(

@@ -75,6 +75,23 @@ async def test_a_quota_that_refuses_a_large_type_leaves_the_smaller_ones(error, 
     assert "over the limit" in world.why("needs big")
 
 
+@story
+async def test_small_vms_make_way_for_one_that_needs_all_the_quota_that_they_have_held():
+    menu = {
+        "medium": {"VCPUs": 4, "RAM": "16GB", "Price": 1},
+        "large": {"VCPUs": 8, "RAM": "32GB", "Price": 4},
+    }
+    world = World(menu, MaxInstances=2)
+    set_quota(world, VcpuQuotaExceeded, 8)
+    for number in range(600):
+        world.submit(f"c{number}", 40 + number % 7, vcpus=2)
+    await world.wait(100)
+
+    world.submit("whole", vcpus=8, priority=900)
+
+    await world.running("whole", within=500)
+
+
 @pytest.mark.parametrize("policy", ["arvados", "pack"])
 @story
 async def test_a_spot_quota_of_nothing_pauses_only_spot(policy):
