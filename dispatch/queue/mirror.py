@@ -1,8 +1,7 @@
 """Our copy of the controller's queue, and the changes that we make to it."""
 
-import asyncio
 from collections import Counter
-from collections.abc import Awaitable, Iterable, Iterator
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -16,12 +15,15 @@ from dispatch.model.container import Container, State, Status
 from dispatch.model.controller import Controller, ControllerError, ControllerRefused
 from dispatch.model.inbox import Inbox
 from dispatch.model.resources import Request
+from dispatch.model.turns import in_turns
 from dispatch.model.units import format_duration
 from dispatch.placement.capacity import Shape
 from dispatch.placement.chooser import Chooser
 from dispatch.queue.refusals import Refusals
 
 log = structlog.get_logger()
+
+VISITED_AT_ONCE = 1000  # entries, between which other tasks get their turn
 
 
 @dataclass(slots=True, eq=False, weakref_slot=True)
@@ -95,6 +97,10 @@ class Mirror:
         for uuid in uuids:
             for inbox in self._subscribers:
                 inbox.add(uuid)
+
+    async def announce_where(self, matches: Callable[[Entry], bool]) -> None:
+        async for entries in in_turns(list(self.entries.values()), VISITED_AT_ONCE):
+            self.announce(entry.status.uuid for entry in entries if matches(entry))
 
     async def lock(self, uuid: str) -> None:
         try:
@@ -176,11 +182,10 @@ class Mirror:
         """For when the daemons have changed, and with them the room on each type."""
         self._chooser, self._spared = chooser, {}
         self._configured_at, self._grace_ends = self._clock.wall(), self._clock.now() + self._grace
-        for number, entry in enumerate(list(self.entries.values())):
-            if entry.status.uuid in self.entries:
-                self.choose(entry, entry.container.request)
-            if number % 1000 == 0:
-                await asyncio.sleep(0)
+        async for entries in in_turns(list(self.entries.values()), VISITED_AT_ONCE):
+            for entry in entries:
+                if entry.status.uuid in self.entries:
+                    self.choose(entry, entry.container.request)
 
     def end_grace_if_due(self) -> None:
         if self._spared and self._clock.now() >= self._grace_ends:

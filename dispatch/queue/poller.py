@@ -112,14 +112,11 @@ class Poller:
         new = {status.uuid: status for status in page if self._mirror.is_new(status)}
         for status in page:
             self._mirror.absorb(reading, status)
-        while new:
-            batch = list(new)[:BATCH]
-            containers = await self._controller.describe(batch)
-            _check_answer(batch, (container.uuid for container in containers))
+        # An empty answer means that some were deleted. The next update then comes to the rest.
+        while new and (containers := await self._controller.describe(list(new))):
+            _check_answer(list(new), (container.uuid for container in containers))
             for container in containers:
                 self._mirror.absorb(reading, new.pop(container.uuid), container)
-            if not containers:  # deleted since the page was read
-                new = {uuid: status for uuid, status in new.items() if uuid not in batch}
 
     async def _fetch_missing(self, reading: Reading, uuids: list[str]) -> None:
         # Reversed, so that batches come off the end of the list.

@@ -1,8 +1,8 @@
 """Which teams and batches have spent their budgets, and so must wait."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager
 
 import structlog
 
@@ -52,17 +52,17 @@ class Budgets:
             if budget.spent + unrecorded.get(account, 0) >= budget.dollars
         }
 
-    @contextmanager
-    def reading(self) -> Iterator[dict[Account, Budget]]:
+    @asynccontextmanager
+    async def reading(self) -> AsyncIterator[dict[Account, Budget]]:
         """The caller fills in what the controller has recorded."""
         covered, recorded = len(self._ended), dict[Account, Budget]()
         yield recorded
         del self._ended[:covered]
         earlier, self.recorded = self.recorded, recorded
         if regrouped := {it for it in earlier.keys() ^ recorded.keys() if it.batch}:
-            for uuid, entry in self._mirror.entries.items():
-                if (entry.container.team, entry.container.batch) in regrouped:
-                    self._changes.add(uuid)
+            await self._mirror.announce_where(
+                lambda entry: (entry.container.team, entry.container.batch) in regrouped
+            )
         if covered or recorded != earlier:
             self._changes.wake()
         for account, budget in recorded.items():

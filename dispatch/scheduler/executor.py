@@ -75,14 +75,14 @@ class Executor:
         elif action is Action.DISMISS and run:
             if run.on_vm and run.instance.host:
                 await run.instance.host.collect(run.attempt)
-            self._dismiss(run)
+            await self._dismiss(run)
 
     async def _launch(self, run: Run, entry: Entry) -> None:
         try:
             await self._lock(entry)
             launch = await self._backend.prepare(entry, run)
         except ControllerError as error:
-            self._dismiss(run)
+            await self._dismiss(run)
             self.backoffs.start_failed(run.uuid, f"it could not be locked: {error}")
             raise
         # While we waited, its VM or a daemon may have gone, or an earlier attempt come to light.
@@ -93,7 +93,7 @@ class Executor:
             waited = self._clock.wall() - entry.queued_at
             self.time_to_start.add(max(waited.total_seconds(), 0.0))
         else:
-            self._dismiss(run)
+            await self._dismiss(run)
 
     async def _lock(self, entry: Entry) -> None:
         self.locks_under_way += 1
@@ -109,24 +109,22 @@ class Executor:
             self.locks_under_way -= 1
         self.locks.succeed()
 
-    def _dismiss(self, run: Run) -> None:
+    async def _dismiss(self, run: Run) -> None:
         """Forgets a run, having learned what it says of its container and its instance."""
         ending, entry, started = run.process.ending, self._mirror.entries.get(run.uuid), None
+        newly_down = None
         if ending and run.delivery is not Delivery.UNSENT:
             started = self._backend.did_start(entry, run)
             if entry and entry.status.state is State.QUEUED:
                 if ending.cause is Cause.SERVICE_UNAVAILABLE:
                     service = run.process.transfer.down or entry.container.request.image
-                    self._wait_for_service(entry, service, ending.detail)
+                    if self.backoffs.service_failed(run.uuid, service, ending.detail):
+                        newly_down = service
                 elif started is False:
                     self.backoffs.start_failed(run.uuid, f"it failed to start: {ending.detail}")
         self._pool.handle(run.instance, ev.Dismissed(run, started))
-
-    def _wait_for_service(self, entry: Entry, service: str, reason: str) -> None:
-        if self.backoffs.service_failed(entry.status.uuid, service, reason):
-            for uuid, other in self._mirror.entries.items():
-                if service in services_of(other):
-                    self._changes.add(uuid)
+        if newly_down is not None:
+            await self._mirror.announce_where(lambda other: newly_down in services_of(other))
 
     def _spawn(self, uuid: str, operation: Callable[[], Awaitable[None]]) -> None:
         self.busy.add(uuid)

@@ -36,5 +36,5 @@ async def follow_spending(store: Store, dispatcher: Dispatcher) -> None:
 
 async def _read_budgets(store: Store, dispatcher: Dispatcher) -> None:
     teams, now = dispatcher.settings.dispatch.teams, dispatcher.clock.wall()
-    with dispatcher.scheduler.budgets.reading() as recorded:
+    async with dispatcher.scheduler.budgets.reading() as recorded:
         recorded |= await store.database.read(partial(budgets.read, teams=teams, now=now))

@@ -132,6 +132,12 @@ async def test_describe_sums_the_tmp_mounts_and_takes_a_short_page(arvados, clie
     assert [(c.uuid, c.request.scratch) for c in described] == [(uuids[0], 12), (uuids[1], 12)]
 
 
+async def test_describe_asks_for_few_records_at_once(arvados, client):
+    uuids = [arvados.add() for _ in range(30)]
+
+    assert [container.uuid for container in await client.describe(uuids)] == uuids[:20]
+
+
 async def test_malformed_records_spoil_no_others_and_can_be_cancelled(arvados, client):
     uuids = [arvados.add(**{"mounts": BAD_MOUNTS} if n in (0, 6) else {}) for n in range(9)]
 

@@ -52,6 +52,10 @@ echo guest >"$root/etc/hostname"
 echo '127.0.0.1 localhost guest' >"$root/etc/hosts"
 rm -f "$root"/etc/ssh/ssh_host_* "$root/etc/resolv.conf"
 
+# Emulated, a boot probe takes seconds, and the probes would leave the set-up half of the CPU.
+mkdir -p "$root/etc/systemd/system/user.slice.d"
+printf '[Slice]\nCPUWeight=10\n' >"$root/etc/systemd/system/user.slice.d/test.conf"
+
 # Two things that stock images do, and that running work has to survive.
 mkdir -p "$root/etc/systemd/logind.conf.d"
 printf '[Login]\nKillUserProcesses=yes\nKillExcludeUsers=\n' >"$root/etc/systemd/logind.conf.d/test.conf"

@@ -15,6 +15,7 @@ Filter = tuple[str, str, object]
 
 PAGE = 1000
 MAX_IN_FLIGHT = 64  # where the controller states no limit
+MAX_DESCRIBED = 20  # containers in one request, since their records can be large
 MAX_DESCRIPTIONS = 192 << 20  # Arvados cuts a page at 128MiB of mounts, by default
 QUEUED: Filter = ("state", "=", State.QUEUED)
 
@@ -60,7 +61,7 @@ class ArvadosClient(Transport):
         return await self._statuses([("uuid", "in", list(uuids))], ["uuid"])
 
     async def describe(self, uuids: Sequence[str]) -> Sequence[Container]:
-        if not uuids:
+        if not (uuids := uuids[:MAX_DESCRIBED]):
             return []
         try:
             return await self._describe([("uuid", "in", list(uuids))])
