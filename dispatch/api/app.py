@@ -35,7 +35,7 @@ async def open_management(
     async def families() -> list[Family]:
         return [
             *await arvados_metrics(dispatcher),
-            *own_metrics(dispatcher, pulse.lag),
+            *await own_metrics(dispatcher, pulse.lag),
             *more_metrics(),
         ]
 

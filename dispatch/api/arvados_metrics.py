@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from itertools import product
 from typing import Protocol, runtime_checkable
 
-from dispatch.api.exposition import Family
+from dispatch.api.exposition import Family, gather_families
 from dispatch.api.waiting import waiting_counts
 from dispatch.model.container import State, Status
 from dispatch.model.turns import in_turns
@@ -29,17 +29,16 @@ class HasSubnets(Protocol):
 
 
 async def arvados_metrics(dispatcher: Dispatcher) -> list[Family]:
-    waited = await _longest_wait(dispatcher)
-    families = [
-        *_containers(dispatcher, waited),
-        *_limits(dispatcher),
-        *_instances(dispatcher),
-        *_probes(dispatcher),
-        *_events(dispatcher.pool.stats),
-        *_lifetimes(dispatcher.pool.stats),
-        *(_subnets(dispatcher.cloud) if isinstance(dispatcher.cloud, HasSubnets) else ()),
-    ]
-    return [it._replace(name=f"arvados_dispatchcloud_{it.name}") for it in families]
+    return await gather_families(
+        "arvados_dispatchcloud",
+        _containers(dispatcher, await _longest_wait(dispatcher)),
+        _limits(dispatcher),
+        _instances(dispatcher),
+        _probes(dispatcher),
+        _events(dispatcher.pool.stats),
+        _lifetimes(dispatcher.pool.stats),
+        _subnets(dispatcher.cloud) if isinstance(dispatcher.cloud, HasSubnets) else (),
+    )
 
 
 async def _longest_wait(dispatcher: Dispatcher) -> float:

@@ -2,12 +2,14 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from itertools import chain
 from math import ceil
 from typing import Any, Literal, NamedTuple
 
 from prometheus_client import Metric, generate_latest
 from prometheus_client.registry import Collector
 
+from dispatch.model.turns import in_turns
 from dispatch.pool.stats import Durations
 
 QUANTILES = (0.5, 0.9, 0.95, 0.99)
@@ -25,6 +27,12 @@ class Family(NamedTuple):
         for key, value in values.items():
             texts = map(str, key if isinstance(key, tuple) else (key,))
             yield dict(sorted(zip(self.labels, texts, strict=True))), value
+
+
+async def gather_families(prefix: str, *groups: Iterable[Family]) -> list[Family]:
+    """Other tasks run between the families, since computing one may take a scan of the pool."""
+    turns = in_turns(chain(*groups), at_once=1)
+    return [family._replace(name=f"{prefix}_{family.name}") async for [family] in turns]
 
 
 @dataclass

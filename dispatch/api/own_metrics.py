@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from dispatch.api.exposition import Family
+from dispatch.api.exposition import Family, gather_families
 from dispatch.api.management import read_errors
 from dispatch.api.waiting import waiting_counts
 from dispatch.model import cloud
@@ -22,24 +22,25 @@ ERROR_KINDS = {
 }
 
 
-def own_metrics(dispatcher: Dispatcher, lag: Durations) -> list[Family]:
-    families = [
-        *_use(dispatcher.pool),
-        *_measured_use(dispatcher.pool),
-        *_containers(dispatcher),
-        *_teams(dispatcher),
-        *_daemons(dispatcher.pool),
-        *_troubles(dispatcher),
-        Family("summary", "loop_lag_seconds", "How late the event loop's timers fire.", lag),
-    ]
-    return [family._replace(name=f"dispatch_{family.name}") for family in families]
+async def own_metrics(dispatcher: Dispatcher, lag: Durations) -> list[Family]:
+    return await gather_families(
+        "dispatch",
+        _use(dispatcher.pool),
+        _measured_use(dispatcher.pool),
+        _containers(dispatcher),
+        _teams(dispatcher),
+        _daemons(dispatcher.pool),
+        _troubles(dispatcher),
+        [Family("summary", "loop_lag_seconds", "How late the event loop's timers fire.", lag)],
+    )
 
 
 def utilisation(pool: Pool) -> dict[str, float]:
     """The part of each resource that is claimed, over the instances that are paid for."""
     paid = [view for view in pool.fleet.views.values() if pool.instances[view.key].vm]
     whole = Resources.total([Resources(), *(view.type.resources for view in paid)])
-    unclaimed = (Resources.envelope([view.capacity.free, Resources()]) for view in paid)
+    free = (view.capacity.free for view in paid)
+    unclaimed = (it if min(it) >= 0 else Resources.envelope([it, Resources()]) for it in free)
     used = whole.minus(Resources.total([Resources(), *unclaimed]))
     return {
         "cpu": used.millicores / (whole.millicores or 1),

@@ -14,7 +14,7 @@ from functools import cached_property
 from heapq import heappop, heappush
 from itertools import islice
 from math import ceil, exp, inf, log2, sqrt
-from operator import mul
+from operator import attrgetter, mul
 from statistics import fmean
 from typing import Any
 
@@ -124,6 +124,7 @@ class Pack(Policy):
         self._caution = self._boot / (self._boot + self._patience)
         self._run_times: dict[str | None, list[float]] = {}
         self._timelines: dict[Node, Timeline] = {}
+        self._freeing: dict[Timeline, None] = {}  # those that free room while anyone may still wait
         self._has_forecast = False  # for every ready instance
 
     # 1. Pack, then choose the type
@@ -258,18 +259,20 @@ class Pack(Policy):
         return bisect_left(members, cut, first + 1, end, key=lambda it: it.since) - first
 
     def defer(self, cursor: Cursor, count: int) -> int:
-        group, left = cursor.group, count
-        if not self._may_wait(group, cursor.head):
+        group, head, left = cursor.group, cursor.head, count
+        if not self._may_wait(group, head):
             return 0
         ready = () if self._has_forecast else self.snapshot.fleet.having(Availability.READY)
         for view in islice(ready, MAX_FORECASTS):
             self._timeline(self.nodes[view.key])
         self._has_forecast = True
-        for timeline in sorted(self._timelines.values(), key=lambda it: it.ready_in):
-            node, horizon = timeline.node, self._horizon(cursor.head, timeline.ready_in)
+        for timeline in sorted(self._freeing, key=attrgetter("ready_in"))[:MAX_FORECASTS]:
+            node, horizon = timeline.node, self._horizon(head, timeline.ready_in)
             usable = node.view.type.name in group.shape.types.names and not node.reserved
-            if left and usable and timeline.frees_room_by(horizon) and self.accepts(cursor, node):
+            if usable and timeline.frees_room_by(horizon) and self.accepts(cursor, node):
                 left -= timeline.book(group.shape.needs, left, self._time_left(group.kind), horizon)
+            if not left:
+                break
         if left < count:
             limit = format_duration(round(self._boot + self._patience))
             cursor.wait.obstacle = Obstacle.ROOM_EXPECTED
@@ -283,7 +286,8 @@ class Pack(Policy):
         max_turns = self._turns(cursor.group, cursor.head, timeline.ready_in) if count > 1 else 1
         places, turns = _in_turns(count, node.holds(shape), max_turns)
         node.take(shape, places)
-        timeline.expect(timeline.ready_in + turns * self._time_left(kind), shape.needs, places)
+        ends_in = timeline.ready_in + turns * self._time_left(kind)
+        self._expect(timeline, ends_in, shape.needs, places)
         timeline.loads.append((self._time_left(kind, quantile=0.5), places * shape.worth))
         if turns > 1:
             self.review_at = self._now + STEP * self._boot
@@ -317,10 +321,16 @@ class Pack(Policy):
                 if tenant.shape.service:  # it will not end, or takes as long to stop as it likes
                     timeline.loads.append((inf if tenant.lasts else 0.0, tenant.shape.worth))
                     continue
-                timeline.expect(self._time_left(tenant.kind, tenant.since), tenant.shape.needs)
+                ends_in = self._time_left(tenant.kind, tenant.since)
+                self._expect(timeline, ends_in, tenant.shape.needs)
                 usual = self._time_left(tenant.kind, tenant.since, quantile=0.5)
                 timeline.loads.append((usual, tenant.shape.worth))
         return self._timelines[node]
+
+    def _expect(self, timeline: Timeline, seconds: float, needs: Resources, count: int = 1) -> None:
+        timeline.expect(seconds, needs, count)
+        if seconds <= self._boot + self._patience:
+            self._freeing[timeline] = None
 
     def _ready_in(self, view: InstanceView) -> float:
         if view.availability is Availability.READY:

@@ -27,7 +27,7 @@ from dispatch.scheduler.executor import Executor
 from dispatch.scheduler.parked import Parked, Why
 from dispatch.scheduler.reconcile import Action, Step, reconcile
 
-RECONCILED_AT_ONCE = 1000  # between which other tasks get their turn
+RECONCILED_AT_ONCE = 250  # between which other tasks get their turn
 # These keep a pass short, and the calls that it makes from timing out behind one another.
 MAX_LOCKS_UNDER_WAY = 200
 MAX_UNSENT_ORDERS = 200

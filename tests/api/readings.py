@@ -12,7 +12,7 @@ PREFIX = "arvados_dispatchcloud_"
 
 async def exposition(world):
     dispatcher = world.dispatcher
-    families = [*await arvados_metrics(dispatcher), *own_metrics(dispatcher, Durations())]
+    families = [*await arvados_metrics(dispatcher), *await own_metrics(dispatcher, Durations())]
     return as_text(families).decode()
 
 
