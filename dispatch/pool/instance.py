@@ -169,7 +169,7 @@ class Instance:
     outdated: str = ""  # why the config no longer describes it. It drains even if it is resumed
     vacating: bool = False  # its replicas are moving to cheaper room. A restart forgets this
     reclaimed: bool = False  # the cloud has given notice that it will take this spot VM back
-    resumed_at: float = -inf
+    resumed_at: float = -inf  # or seen to have rebooted. Its timeouts start afresh from then
     replica_exited_at: float = -inf  # when one last exited unasked; its successor needs the room
     shutdown: Shutdown | None = None
 
@@ -341,6 +341,9 @@ class Instance:
         elif self.state is not State.READY:
             return Availability.COMING, ""
         elif failing:
+            # After a reboot, one that answers but fails its boot probe is as good as a new one.
+            if self.probe_error == self.boot_error and now < self.resumed_at + boot_timeout:
+                return Availability.COMING, ""
             closed = "unreachable"
         elif not self.capacity_is_known:
             closed = "running containers that the queue has not described"

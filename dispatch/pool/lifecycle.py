@@ -382,7 +382,7 @@ class _Step:
         instance.boot_id = report.boot_id
         if rebooted:
             instance.log.warning("instance has rebooted")
-            instance.booted = False
+            instance.booted, instance.resumed_at = False, self.now
             self.commands.append(ev.Probe(boot=True))
         elif instance.booted:
             instance.probe_pause = 0

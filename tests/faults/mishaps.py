@@ -150,6 +150,7 @@ def _(sim, name):
 def _(sim, name):
     machine = sim.cloud.machines[name]
     machine.booted_at = now() + sim.dice.uniform(5, 40)
+    machine.fails_boot_probe = sim.dice.strikes("vm: fails its boot probe")
     machine.lose_processes("it rebooted")
 
 

@@ -5,6 +5,7 @@ from structlog.testing import capture_logs
 from dispatch.model.cloud import CloudError, NoCapacity, Order, Vm
 from dispatch.model.host import HostRefused, HostUnreachable, Report
 from dispatch.placement.capacity import full_capacity
+from dispatch.placement.fleet import Availability
 from dispatch.pool import events as ev
 from dispatch.pool import lifecycle
 from dispatch.pool.due import Environment
@@ -100,3 +101,18 @@ def test_a_vm_that_has_rebooted_takes_no_work_until_its_boot_probe_passes_again(
 
     machine.answer(retry)
     assert machine.instance.may_start
+
+
+def test_a_rebooted_vm_counts_as_room_on_its_way_while_it_answers_and_may_yet_boot():
+    def availability(at):
+        return machine.instance.view(Conditions(at, False, False, 0, 60), cloud_vms).availability
+
+    machine, cloud_vms = ready(), SETTINGS.containers.cloud_vms
+    machine.answer(PROBE, Report(boot_id="second"), at=1000)
+
+    (retry,) = machine.answer(BOOT_PROBE, HostRefused("still setting up"), at=1001)
+    assert availability(1001) is Availability.COMING
+    assert availability(1001 + cloud_vms.timeout_booting) is Availability.CLOSED
+
+    machine.answer(retry, HostUnreachable("no route"), at=1002)
+    assert availability(1002) is Availability.CLOSED

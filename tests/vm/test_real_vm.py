@@ -149,9 +149,11 @@ def test_a_container_outlives_a_restart_of_docker(site):
     uuid = site.start_gated("docker")
 
     site.ssh("systemctl restart docker")
+    site.until(lambda: "output may be missing here" in site.service.command("logs", uuid).stdout)
     site.open_gate("docker")
 
-    assert (site.output(uuid), site.starts("docker")) == ("done\n", 1)
+    assert site.output(uuid).endswith("]\ndone\n")
+    assert site.starts("docker") == 1
 
 
 def test_after_a_reboot_the_vm_is_set_up_and_probed_again_before_its_container_runs_again(site):
