@@ -100,6 +100,11 @@ def counts(service: Service) -> dict[str, int]:
     return json.loads(service.request("/dispatch/v1/batches"))["items"][0]
 
 
+def unreachable(service: Service) -> int:
+    overview = json.loads(service.request("/dashboard/overview"))
+    return overview["pool"]["conditions"].get("unreachable", 0)
+
+
 def await_metric(service: Service, name: str, at_least: float, **labels: str) -> None:
     live.follow(lambda: service.metric(name, **labels), at_least, name)
 
@@ -127,15 +132,12 @@ def run(service: Service, load: Load, told: TextIO) -> float:
     print(f"{after['queued']:,} queued, {after['running']:,} running, {rate:.0f} ending a second")
     if after["queued"] < load.queued or after["failed"] or not rate:
         raise SystemExit(f"that was not the load that was meant: {after}")
-    probes = "instances_run_probe_duration_seconds_count"
-    for name, switch, outcome in (
-        ("No VM answers", outage.touch, "fail"),
-        ("They answer again", outage.unlink, "success"),
-    ):
-        with phase(name, service, told, stalls):
-            switch()
-            two_rounds = service.metric(probes, outcome=outcome) + 2 * load.vms
-            await_metric(service, probes, two_rounds, outcome=outcome)
+    with phase("No VM answers", service, told, stalls):
+        outage.touch()
+        live.follow(lambda: unreachable(service), load.vms, "the unreachable VMs")
+    with phase("They answer again", service, told, stalls):
+        outage.unlink()
+        live.follow(lambda: load.vms - unreachable(service), load.vms, "the VMs that answer")
     return max(stalls)
 
 

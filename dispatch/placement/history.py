@@ -2,7 +2,9 @@
 
 from collections import OrderedDict, deque
 from dataclasses import dataclass, field
+from functools import lru_cache
 from statistics import fmean
+from typing import NamedTuple
 
 from dispatch.placement.capacity import Shape, TypeSet
 
@@ -21,11 +23,20 @@ class Window:
     rise: dict[TypeSet, float] = field(default_factory=dict)  # the highest that the level has been
 
 
+class _Arrival(NamedTuple):
+    types: TypeSet
+    demand: float
+    kind: str
+
+
+_shared_arrival = lru_cache(maxsize=1024)(_Arrival)  # a long queue has few that differ
+
+
 class History:
     def __init__(self) -> None:
         self.boot = USUAL_BOOT  # the length of a window
         self.windows: deque[Window] = deque(maxlen=WINDOWS_REMEMBERED)
-        self._present: dict[str, tuple[TypeSet, float, str]] = {}  # those that wait or run
+        self._present: dict[str, _Arrival] = {}  # those that wait or run
         self._all: deque[float] = deque(maxlen=RUNS_REMEMBERED)
         self._by_kind: OrderedDict[str | None, deque[float]] = OrderedDict()
 
@@ -35,7 +46,7 @@ class History:
             # Containers that are shorter than a boot can take turns, and so need less room.
             runs = self._by_kind.get(kind) or self._all or [self.boot]
             demand = shape.worth * min(fmean(runs) / self.boot, 1)
-            self._present[uuid] = shape.types, demand, kind
+            self._present[uuid] = _shared_arrival(shape.types, demand, kind)
             self._record_demand(shape.types, demand, now)
 
     def left(self, uuid: str, now: float, run_time: float | None) -> None:

@@ -358,7 +358,9 @@ class _Step:
                 self.commands.append(ev.ListSoon())  # it may have been reclaimed
         longest = interval if instance.booted else min(interval, BOOT_PROBE_INTERVAL)
         longest = max(longest, self.conditions.min_probe_interval)
-        instance.probe_pause = min(instance.probe_pause * 2, longest) or FIRST_PROBE_RETRY
+        # In a large pool the retries begin more slowly, since every instance may fail at once.
+        first = max(FIRST_PROBE_RETRY, self.conditions.min_probe_interval / 2)
+        instance.probe_pause = min(instance.probe_pause * 2, longest) or first
         self.commands.append(ev.Probe(not instance.booted, after=instance.probe_pause))
 
     def _take_report(self, report: Report, asked: float) -> None:

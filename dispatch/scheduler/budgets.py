@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
+from functools import lru_cache
 
 import structlog
 
@@ -17,6 +18,8 @@ log = structlog.get_logger()
 
 NEARLY_SPENT = 0.8
 
+_shared_account = lru_cache(maxsize=1024)(Account)  # one object for all that wait, to save memory
+
 
 class Budgets:
     """A container's room is free before its cost is recorded, so that cost is counted here too."""
@@ -30,8 +33,8 @@ class Budgets:
 
     def account_of(self, container: Container) -> Account:
         """It names the batch only if that has a budget, so that other batches share groups."""
-        own = Account(container.team, container.batch)
-        return own if own in self.recorded else Account(container.team)
+        own = _shared_account(container.team, container.batch)
+        return own if own in self.recorded else _shared_account(container.team)
 
     def observe(self, uuid: str, container: Container | None, run: Run | None) -> None:
         if self.recorded and container and run and not run.alive:

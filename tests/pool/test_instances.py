@@ -188,6 +188,21 @@ async def test_a_vm_that_alone_is_unreachable_goes_after_timeout_probe():
 
 
 @story
+async def test_an_outage_of_every_vm_brings_no_storm_of_probes():
+    world, names = World({"small": MENU["small"]}, MaxProbesPerSecond=1), range(40)
+    for number in names:
+        world.submit(f"c{number}", vcpus=2)
+    await world.running(*(f"c{number}" for number in names))
+    before = world.pool.stats.failed_probes.count
+
+    for machine in world.bought:
+        machine.reachable = False
+    await world.wait(120)
+
+    assert 40 <= world.pool.stats.failed_probes.count - before <= 1.5 * 120
+
+
+@story
 async def test_a_vm_that_answers_before_it_could_be_destroyed_keeps_its_work():
     world = World()
     world.submit("a")
