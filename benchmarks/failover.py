@@ -14,7 +14,7 @@ import click
 from benchmarks import live
 from dispatch import Client, Container
 from tests.support.postgres import postgres_server
-from tests.support.service import ROOT_TOKEN, Service
+from tests.support.service import DISPATCH, ROOT_TOKEN, Service
 
 
 def keep_submitting(client: Client, starts: Path, done: Event) -> list[Container]:
@@ -43,6 +43,7 @@ def main(blows: int, seed: int) -> None:
             for name in "01"
         ]
         for service in pair:
+            service.program = DISPATCH
             service.start(wait=False)
 
         def active() -> Service | None:

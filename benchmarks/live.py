@@ -11,7 +11,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from urllib.parse import urlsplit
 
-from tests.support.service import MANAGEMENT_TOKEN, ROOT_TOKEN, Service
+from tests.support.service import DISPATCH, MANAGEMENT_TOKEN, ROOT_TOKEN, Service
 
 PATIENCE = 200.0
 
@@ -23,6 +23,7 @@ def configured(**sections) -> Iterator[Service]:
         TemporaryDirectory(prefix="dispatch-benchmark-") as directory,
         closing(Service(Path(directory))) as service,
     ):
+        service.program = DISPATCH
         del service.sections["Containers"]
         service.configure(**sections)
         yield service

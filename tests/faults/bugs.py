@@ -29,9 +29,10 @@ class Bug(NamedTuple):
     wrong: str
     breaks: tuple[int, ...]  # any of these promises
     needs: tuple[str, ...] = ()  # faults and traits; a seed that lacks one is not worth running
+    first: int = 0  # the seed from which to search, where the search from 0 is long
 
     def seeds(self):
-        return (seed for seed in count() if traits(seed).issuperset(self.needs))
+        return (seed for seed in count(self.first) if traits(seed).issuperset(self.needs))
 
 
 def traits(seed):
@@ -80,6 +81,7 @@ BUGS = {
         "True",
         breaks=(5,),
         needs=("daemons",),
+        first=204,
     ),
     "a poll overwrites a lock": Bug(
         mirror.Reading.is_outdated,
@@ -87,6 +89,7 @@ BUGS = {
         "False",
         breaks=(1, 4, 10),
         needs=("arvados", "controller: slow reply"),
+        first=272,
     ),
     "a restart does not wait for the probes": Bug(
         Pool._note_survey, "self._unaccounted or not self.sync.is_complete", "False", breaks=(1, 4)
@@ -103,6 +106,7 @@ BUGS = {
         "False",
         breaks=(4,),
         needs=("dispatcher: cut off from several busy VMs",),
+        first=92,
     ),
     "the ending is sent before all the output": Bug(
         NativeBackend.report,
@@ -170,6 +174,7 @@ BUGS = {
         "describe(types.get(name, blank))",
         breaks=(10,),
         needs=("cap", "config: types are renamed", "config: prices are cut"),
+        first=792,
     ),
     "a pass does not count what it has just bought": Bug(
         budget.Budget.spend, "balance.limit.cost(instance_type)", "0", breaks=(10,)

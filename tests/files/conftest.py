@@ -4,7 +4,7 @@ import pytest
 
 from dispatch import Client
 from tests.runner.conftest import engine  # noqa: F401
-from tests.support.service import DISPATCH, ROOT_TOKEN, Service
+from tests.support.service import ROOT_TOKEN, Service
 from tests.support.stores import running_store
 
 TYPES = {"only": {"VCPUs": 8, "RAM": "8GiB", "Price": 1}}
@@ -40,7 +40,7 @@ class Site(Service):
 
 
 @contextmanager
-def running_site(directory, engine=None, program=DISPATCH, **dispatch):  # noqa: F811
+def running_site(directory, engine=None, program=None, **dispatch):  # noqa: F811
     containers = {"RuntimeEngine": engine.name if engine else "process", "CloudVMs": ONE_LASTING_VM}
     site = Site(directory, InstanceTypes=TYPES, Containers=containers, Dispatch=dispatch)
     site.program = program

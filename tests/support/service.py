@@ -10,6 +10,7 @@ from urllib.parse import urlencode
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from tests.support.forked import Forked, run_forked
 from tests.support.loopback import Loopback
 from tests.support.programs import free_port
 from tests.support.settings import config_text
@@ -54,7 +55,7 @@ class Service:
         self.url = f"http://127.0.0.1:{free_port()}"
         self.cloud = Loopback(self.state)
         self.process = None
-        self.program = DISPATCH  # what `start` runs
+        self.program = None  # what `start` runs, where a fork of the command will not do
         self.sections = {
             "SystemRootToken": ROOT_TOKEN,
             "ManagementToken": MANAGEMENT_TOKEN,
@@ -70,9 +71,13 @@ class Service:
 
     def start(self, wait=True, **popen):
         listened = len(self.logged("listening"))
+        words = ["serve", *self.config_options]
         with self.log_file.open("ab") as log:
-            command = [*self.program, "serve", *self.config_options]
-            self.process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stderr=log, **popen)
+            if self.program or popen:
+                line = [*(self.program or DISPATCH), *words]
+                self.process = subprocess.Popen(line, stdin=subprocess.DEVNULL, stderr=log, **popen)
+            else:
+                self.process = Forked(words, stderr=self.log_file)
         if wait:
             self.until(lambda: len(self.logged("listening")) > listened)
         return self
@@ -108,8 +113,12 @@ class Service:
         return [record for record in records if message in (None, record["msg"])]
 
     def command(self, name, *arguments, check=True, **options):
-        line = [*DISPATCH, name, *self.config_options, *map(str, arguments)]
-        done = subprocess.run(line, capture_output=True, text=True, timeout=180, **options)
+        words = [name, *self.config_options, *map(str, arguments)]
+        if options.keys() - {"input"}:
+            line = [*DISPATCH, *words]
+            done = subprocess.run(line, capture_output=True, text=True, timeout=180, **options)
+        else:
+            done = run_forked(words, timeout=180, **options)
         assert not check or done.returncode == 0, done.stderr
         return done
 

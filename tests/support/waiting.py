@@ -5,14 +5,17 @@ import inspect
 import time
 
 PAUSE = 0.05
+LONGEST_PAUSE = 0.3
 
 
 def until(condition, what="", timeout=90):
     """Returns the first true value of `condition()`."""
-    deadline = time.monotonic() + timeout
+    began = time.monotonic()
     while not (value := condition()):
-        assert time.monotonic() < deadline, f"gave up waiting for {what or source(condition)}"
-        time.sleep(PAUSE)
+        waited = time.monotonic() - began
+        assert waited < timeout, f"gave up waiting for {what or source(condition)}"
+        # A long wait asks less often, since asking takes CPU from what it waits for.
+        time.sleep(min(PAUSE + waited / 10, LONGEST_PAUSE))
     return value
 
 
