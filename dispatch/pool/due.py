@@ -58,15 +58,22 @@ def deadlines(instance: Instance, conditions: Conditions, settings: CloudVms) ->
     elif instance.state is not State.READY and not may_have_work:
         waited = format_duration(settings.timeout_booting)
         reason = f"not ready after {waited} ({instance.unready_reason})"
-        yield Deadline(boot_by, ShutdownCause.BOOT_FAILED, reason)
+        yield from _once_probed(instance, Deadline(boot_by, ShutdownCause.BOOT_FAILED, reason))
     elif instance.failing_since is not None:
         since = max(instance.failing_since, instance.excused_at, instance.resumed_at)
         waited = format_duration(settings.timeout_probe)
         reason = f"unreachable for {waited} ({instance.probe_error})"
-        yield Deadline(since + settings.timeout_probe, ShutdownCause.UNREACHABLE, reason)
+        moment = since + settings.timeout_probe
+        yield from _once_probed(instance, Deadline(moment, ShutdownCause.UNREACHABLE, reason))
     draining = instance.idle_behavior is IdleBehavior.DRAIN and instance.accounted_for
     if draining and all(run.will_not_die or not run.on_vm for run in instance.runs):
         yield Deadline(-inf, ShutdownCause.UNNEEDED, f"drained: {instance.drain_reason}")
+
+
+def _once_probed(instance: Instance, deadline: Deadline) -> Iterator[Deadline]:
+    """When many instances fail, their probes are far apart, and one may have recovered unseen."""
+    if instance.failing_since is None or instance.failed_at >= deadline.moment:
+        yield deadline
 
 
 def requests(instance: Instance, env: Environment) -> Iterator[tuple[ev.Request, float]]:

@@ -140,6 +140,7 @@ class Conditions(NamedTuple):
     network_suspect: bool  # the cloud or most instances do not answer, so the fault may be ours
     min_probe_interval: float  # which keeps the whole pool within MaxProbesPerSecond
     listing_lag: float  # for how long listings may leave out a VM that exists
+    min_retry_interval: float = 0.0  # which keeps those whose probes fail within it too
 
 
 # For this long, containers wait for a host whose daemon is down instead of having another bought.
@@ -182,6 +183,7 @@ class Instance:
     ready_at: float | None = None
     probed_at: float = -inf  # when the last good probe was sent
     failing_since: float | None = None
+    failed_at: float = -inf  # when a probe last failed
     probe_pause: float = 0.0  # which doubles while probes fail
     probe_error: str = ""
     excused_at: float = -inf  # when its silence was last put down to our own network

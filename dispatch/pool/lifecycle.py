@@ -350,17 +350,15 @@ class _Step:
 
     def _probe_failed(self, error: str) -> None:
         instance, interval = self.instance, self.settings.probe_interval
-        instance.probe_error = error
+        instance.probe_error, instance.failed_at = error, self.now
         if instance.failing_since is None:
             instance.failing_since = self.now
             if instance.state is State.READY:
                 instance.log.warning("probe failed", error=error)
                 self.commands.append(ev.ListSoon())  # it may have been reclaimed
         longest = interval if instance.booted else min(interval, BOOT_PROBE_INTERVAL)
-        longest = max(longest, self.conditions.min_probe_interval)
-        # In a large pool the retries begin more slowly, since every instance may fail at once.
-        first = max(FIRST_PROBE_RETRY, self.conditions.min_probe_interval / 2)
-        instance.probe_pause = min(instance.probe_pause * 2, longest) or first
+        pause = min(instance.probe_pause * 2, longest) or FIRST_PROBE_RETRY
+        instance.probe_pause = max(pause, self.conditions.min_retry_interval)
         self.commands.append(ev.Probe(not instance.booted, after=instance.probe_pause))
 
     def _take_report(self, report: Report, asked: float) -> None:

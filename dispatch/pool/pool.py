@@ -92,6 +92,7 @@ class Pool:
         self._unaccounted: set[Instance] = set()
         self._expected_to_answer: set[Instance] = set()
         self._silent: set[Instance] = set()
+        self._failing: set[Instance] = set()  # those, and the ones that are still booting
         self._index_due = Inbox()
 
     async def run(self) -> None:
@@ -191,12 +192,13 @@ class Pool:
             self.handle(instance, ev.Tick())
 
     def _conditions(self) -> Conditions:
+        rate = self._environment.settings.max_probes_per_second
         return Conditions(
             self._clock.now(),
             work_unaccounted_for=self._work_unaccounted_for,
             network_suspect=self.network_suspect,
-            min_probe_interval=len(self.instances)
-            / self._environment.settings.max_probes_per_second,
+            min_probe_interval=len(self.instances) / rate,
+            min_retry_interval=len(self._failing) / rate,
             listing_lag=self._services.cloud.listing_lag,
         )
 
@@ -268,8 +270,12 @@ class Pool:
 
     def _count(self, instance: Instance) -> None:
         expected = instance.state in (State.FOUND, State.READY)
-        silent = expected and instance.failing_since is not None
-        for members, is_member in ((self._expected_to_answer, expected), (self._silent, silent)):
+        failing = instance.failing_since is not None and instance.state is not State.GONE
+        for members, is_member in (
+            (self._expected_to_answer, expected),
+            (self._silent, expected and failing),
+            (self._failing, failing),
+        ):
             (members.add if is_member else members.discard)(instance)
         is_known = instance.accounted_for or instance.state is State.GONE
         if is_known and instance in self._unaccounted:

@@ -187,19 +187,54 @@ async def test_a_vm_that_alone_is_unreachable_goes_after_timeout_probe():
     assert 600 <= machine.destroyed_at - since < 620
 
 
+async def seldom_probed_pool():
+    """Each of its VMs is probed less often than TimeoutProbe, as 10,000 are by default."""
+    world = World({"small": MENU["small"]}, MaxProbesPerSecond=1, TimeoutProbe="15s")
+    for number in range(40):
+        world.submit(f"c{number}", vcpus=2)
+        await world.wait(1.37)
+    await world.running(*(f"c{number}" for number in range(40)))
+    return world
+
+
+@pytest.mark.parametrize("seconds", [100, 125, 150])
+@story
+async def test_no_vm_that_answers_again_after_an_outage_is_destroyed_unprobed(seconds):
+    world = await seldom_probed_pool()
+    for machine in world.bought:
+        machine.reachable = False
+    await world.wait(seconds)
+    survivors = list(world.cloud.machines.values())
+
+    for machine in survivors:
+        machine.reachable = True
+    await world.wait(300)
+
+    assert len(survivors) >= 20 and all(it.destroyed_at is None for it in survivors)
+
+
+@story
+async def test_one_failed_probe_is_retried_soon_however_large_the_pool():
+    world = await seldom_probed_pool()
+    machine, instance = world.machine_of("c0"), world.pool.runs["c0"][0].instance
+    machine.reachable = False
+    await world.until(lambda: instance.failing_since)
+
+    machine.reachable = True
+
+    await world.until(lambda: instance.failing_since is None, within=3)
+
+
 @story
 async def test_an_outage_of_every_vm_brings_no_storm_of_probes():
-    world, names = World({"small": MENU["small"]}, MaxProbesPerSecond=1), range(40)
-    for number in names:
-        world.submit(f"c{number}", vcpus=2)
-    await world.running(*(f"c{number}" for number in names))
+    world = await seldom_probed_pool()
     before = world.pool.stats.failed_probes.count
 
     for machine in world.bought:
         machine.reachable = False
     await world.wait(120)
 
-    assert 40 <= world.pool.stats.failed_probes.count - before <= 1.5 * 120
+    assert 40 <= world.pool.stats.failed_probes.count - before <= 2 * 120
 
 
 @story

@@ -83,7 +83,8 @@ def test_a_refused_create_leaves_nothing():
 def test_an_answer_cancels_a_shutdown_for_silence_until_the_cloud_has_accepted_the_destroy():
     machine = ready()
     machine.answer(PROBE, HostUnreachable("no route"))
-    (destroy,) = machine.take(ev.Tick(), at=100)
+    assert not machine.take(ev.Tick(), at=100), "it must be asked once more"
+    _, destroy = machine.answer(PROBE, HostUnreachable("no route"), at=100)
 
     machine.answer(PROBE, Report(boot_id="first"), at=101)
     assert machine.instance.state is State.READY
