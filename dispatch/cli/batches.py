@@ -69,10 +69,14 @@ def _change(settings: "Settings", action: Action, uuids: list[str], batch: str |
     if batch is None:
         return routes.change(client, action, uuids)
     total = batch_counts(client, batch)["total"]  # a mistyped name must not pass for success
-    with progress_lines() as show:
-        for changed in routes.change_batch(client, action, batch):
-            if routes.CHANGES_PER_REQUEST <= changed < total:
-                show(f"{changed:,} so far, of at most {total:,}")
+    try:
+        with progress_lines() as show:
+            for changed in routes.change_batch(client, action, batch):
+                if routes.CHANGES_PER_REQUEST <= changed < total:
+                    show(f"{changed:,} so far, of at most {total:,}")
+    except KeyboardInterrupt:
+        note("a part of the batch may have been changed; to change the rest, run this again")
+        raise
     return changed
 
 

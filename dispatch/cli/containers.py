@@ -17,8 +17,8 @@ from dispatch.cli.display import counted, dollars, note, plain, print_table
 from dispatch.cli.options import with_settings
 from dispatch.cli.progress import Steps
 from dispatch.cli.records import DEPENDENCY_FIELDS, dependency_status, why_it_ended
-from dispatch.client.connection import Refused
-from dispatch.client.routes import FINAL, Filter, Record, batch_counts, every
+from dispatch.client.connection import Connection, Refused
+from dispatch.client.routes import FINAL, Filter, Record, batch_counts, every, unfinished
 from dispatch.model.units import format_duration, format_size
 
 if TYPE_CHECKING:
@@ -40,6 +40,7 @@ WORKLOAD_COLUMNS = (
 USE_COLUMNS = ("peak_ram", "cpu_seconds", "peak_scratch", "peak_vram", "gpu_seconds")
 NAME_WIDTH = 32
 MAX_CAUSES_SHOWN = 5
+MIN_UNREAD = 1000  # fewer may only have come and gone during the listing
 
 
 @click.command()
@@ -64,7 +65,10 @@ def containers(
     if as_json and as_csv:
         raise click.UsageError("choose one of --json and --csv")
     if not (everything or failed or as_csv or batch is not None):
-        (_print_items if as_json else _print_queue)(_queue(settings))
+        client = management_client(settings)
+        entries = _queue(client, settings.standalone)
+        entries = _noting_unread(client, entries) if settings.standalone else entries
+        (_print_items if as_json else _print_queue)(entries)
         return
 
     client = controller_client(settings)
@@ -85,22 +89,31 @@ def containers(
             click.echo(line, err=True)
 
 
-def _queue(settings: "Settings") -> Iterator[Record]:
+def _queue(client: Connection, standalone: bool) -> Iterator[Record]:
     """The scheduler's entries, and then those that it does not see: they wait for others."""
-    client = management_client(settings)
     filters: list[Filter] = [("state", "=", "Queued"), ("unmet_dependencies", ">", 0)]
     try:
         yield from client.items("/arvados/v1/dispatch/containers")
     except Refused as refusal:
-        if refusal.status != 403 or not settings.standalone:
+        if refusal.status != 403 or not standalone:
             raise
         # $DISPATCH_TOKEN may be the root token, which reads records but not the scheduler.
         filters = [("state", "not in", FINAL)]
-    if settings.standalone:
+    if standalone:
         for record in every(client, filters, QUEUE_FIELDS):
             status = {"phase": PHASES[record["state"]], "scheduling_status": ""}
             status |= dependency_status(record) if record["unmet_dependencies"] else {}
             yield {"container": record, "instance": None, **status}
+
+
+def _noting_unread(client: Connection, entries: Iterable[Record]) -> Iterator[Record]:
+    """After a restart or a large submission, the scheduler takes a while to read the queue."""
+    before, listed = unfinished(client), 0
+    for entry in entries:
+        listed += 1
+        yield entry
+    if (unread := min(before, unfinished(client)) - listed) >= MIN_UNREAD:
+        note(f"{unread:,} more are queued, which the scheduler has yet to read; --all lists them")
 
 
 def _print_queue(entries: Iterable[Record]) -> None:

@@ -89,6 +89,11 @@ def batch_counts(service: Connection, batch: str) -> dict[str, int]:
     raise ServiceError(f"there is no container in a batch named {batch!r}")
 
 
+def unfinished(service: Connection) -> int:
+    batches = service.get("/dispatch/v1/batches")["items"]
+    return sum(it["queued"] + it["locked"] + it["running"] for it in batches)
+
+
 def steps(service: Connection, batch: str) -> list[Record]:
     return list(service.get("/dispatch/v1/steps", batch=batch)["items"])
 

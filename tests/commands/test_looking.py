@@ -49,6 +49,12 @@ async def test_the_queue_comes_from_the_scheduler_with_arvados_too(user, control
     assert "needs the built-in controller" in refused.stderr
 
 
+async def test_a_queue_that_the_scheduler_has_not_read_is_said_to_be_longer(user, controller):
+    await controller.submit(TRUE | {"array": "1-1500"})
+
+    assert "1,500 more are queued" in (await user("containers")).stderr
+
+
 async def test_all_and_batch_choose_what_is_listed(user, history):
     assert first_column(await user("containers", "--all")) == history
     assert first_column(await user("containers", "--batch", "b")) == history[3:]

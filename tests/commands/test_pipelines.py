@@ -62,6 +62,18 @@ async def test_run_follows_each_member_and_exits_as_the_first_that_failed(user, 
     assert detached.stdout.split() == (await controller.uuids())[3:]
 
 
+async def test_an_interrupted_cancel_says_how_to_finish(user, controller, monkeypatch):
+    def interrupted(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(routes, "change_batch", interrupted)
+    await controller.submit(TRUE | {"batch": "b"})
+
+    result = await user("cancel", "--batch", "b")
+
+    assert result.exit_code == 1 and "run this again" in result.stderr
+
+
 async def test_a_large_batch_is_cancelled_in_several_requests(user, controller, monkeypatch):
     monkeypatch.setattr(routes, "CHANGES_PER_REQUEST", 500)
     await controller.submit(TRUE | {"array": "1-1200", "batch": "b"})
