@@ -10,6 +10,8 @@ from dispatch.model.clock import Clock
 
 T = TypeVar("T")
 
+RESOLUTION = 1e-7  # coarse enough to survive rounding after a year
+
 
 class VirtualLoop(asyncio.SelectorEventLoop):
     """Starts at time 0, and never looks at a socket."""
@@ -18,7 +20,7 @@ class VirtualLoop(asyncio.SelectorEventLoop):
         self._now = 0.0
         self._awaiting_quiet: list[asyncio.Future[None]] = []
         super().__init__(_Selector(self._pass_time))
-        self._clock_resolution = 1e-7  # coarse enough to survive rounding after a year
+        self._clock_resolution = RESOLUTION
 
     def time(self) -> float:
         return self._now
@@ -30,6 +32,10 @@ class VirtualLoop(asyncio.SelectorEventLoop):
 
     def _pass_time(self, seconds: float | None) -> None:
         if seconds == 0:
+            # asyncio fires a timer early if it is this near, and its callback must find it due.
+            timers = self._scheduled  # type: ignore[attr-defined]
+            if timers and timers[0].when() < self._now + RESOLUTION:
+                self._now = max(self._now, timers[0].when())
             return
         if self._awaiting_quiet:
             if not (waiter := self._awaiting_quiet.pop(0)).done():

@@ -279,3 +279,14 @@ def test_an_order_is_not_cancelled_in_the_moment_that_it_was_placed():
     table.fleet.put(order._replace(idle_since=-1.0))
     table.decide()
     assert table.retired == [order.key]
+
+
+@story
+async def test_virtual_time_reaches_a_timer_that_is_due_within_the_loops_resolution():
+    loop, seen = asyncio.get_running_loop(), []
+    loop.call_at(1e-9, lambda: seen.append(loop.time()))
+
+    await asyncio.sleep(0)
+    await asyncio.sleep(0)
+
+    assert seen == [1e-9]
