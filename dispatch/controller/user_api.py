@@ -171,7 +171,7 @@ class UserApi:
     async def steps(self, call: Call) -> web.Response:
         batch = call.params.get("batch", "")
         query = partial(records.steps, batch=batch, scope=call.caller.scope)
-        return reply({"items": await self._database.read(query)})
+        return reply({"items": await self._database.browse(query)})
 
     async def sizes(self, call: Call) -> web.Response:
         batch, scope = call.params.get("batch"), call.caller.scope
@@ -181,7 +181,7 @@ class UserApi:
     async def cost(self, call: Call) -> web.Response:
         wanted = cost_report.Wanted.model_validate(call.params | {"label": call.json("label", {})})
         query = partial(cost_report.summary, wanted=wanted, scope=call.caller.scope)
-        return reply(await self._database.read(query))
+        return reply(await self._database.browse(query))
 
     async def _apply(self, call: Call, action: Action) -> web.Response:
         scope = call.caller.scope

@@ -1,6 +1,7 @@
 """Change notifications, merged so that a busy reader handles each key once."""
 
 import asyncio
+from collections import OrderedDict
 from contextlib import suppress
 from itertools import islice
 from math import inf
@@ -10,7 +11,8 @@ class Inbox:
     """Wakes one task, and tells it which keys have changed since it last looked."""
 
     def __init__(self) -> None:
-        self._keys: dict[str, None] = {}  # not a set, whose order would vary from run to run
+        # A set's order would vary from run to run, and a dict is slow to empty from the front.
+        self._keys: OrderedDict[str, None] = OrderedDict()
         self._woken = asyncio.Event()
 
     def __len__(self) -> int:

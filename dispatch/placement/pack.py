@@ -266,10 +266,12 @@ class Pack(Policy):
         for view in islice(ready, MAX_FORECASTS):
             self._timeline(self.nodes[view.key])
         self._has_forecast = True
-        for timeline in sorted(self._freeing, key=attrgetter("ready_in"))[:MAX_FORECASTS]:
+        usable = (it for it in self._freeing if it.node.view.type.name in group.shape.types.names)
+        for timeline in sorted(usable, key=attrgetter("ready_in"))[:MAX_FORECASTS]:
             node, horizon = timeline.node, self._horizon(head, timeline.ready_in)
-            usable = node.view.type.name in group.shape.types.names and not node.reserved
-            if usable and timeline.frees_room_by(horizon) and self.accepts(cursor, node):
+            if node.reserved:
+                continue
+            if timeline.frees_room_by(horizon) and self.accepts(cursor, node):
                 left -= timeline.book(group.shape.needs, left, self._time_left(group.kind), horizon)
             if not left:
                 break
