@@ -200,6 +200,8 @@ class Instance:
     daemons: dict[str, DaemonStatus] = field(default_factory=dict)
     wanted_daemons: dict[str, Daemon] = field(default_factory=dict)
     daemon_claims: dict[str, Claim] = field(default_factory=dict)
+    # Those that were sent and that no probe could have shown yet, and when each was answered.
+    sent_daemons: dict[tuple[str, Claim], float] = field(default_factory=dict)
     updating: str = ""  # the daemon whose turn it is to be replaced here
     daemons_down_since: float | None = None
 

@@ -259,6 +259,8 @@ class _Step:
             self.commands.append(request)
             if isinstance(request, ev.StopRun):
                 request.run.commands_in_flight += 1
+            elif isinstance(request, ev.RunDaemon):
+                instance.sent_daemons[request.name, request.daemon.claim] = inf
         return upcoming
 
     def _done(self, done: ev.Done) -> None:
@@ -280,6 +282,9 @@ class _Step:
                 self._start_done(run, done)
             case ev.StopRun(run):
                 self._stop_done(run, done)
+            case ev.RunDaemon(name, daemon=daemon):
+                self.instance.sent_daemons[name, daemon.claim] = self.now
+                self._log_command_error(done)
             case _:
                 self._log_command_error(done)
         if retry := self.instance.retries.get(request):
@@ -369,6 +374,7 @@ class _Step:
             instance.log.info("instance answers again")
         instance.probed_at, instance.failing_since, instance.probe_error = asked, None, ""
         instance.daemons = {status.name: status for status in report.daemons}
+        instance.sent_daemons = {it: at for it, at in instance.sent_daemons.items() if at >= asked}
         self._take_processes(report, asked)
         if report.reclaimed:
             self._take_spot_notice()

@@ -76,6 +76,8 @@ class Rollout:
         for name, daemon in instance.wanted_daemons.items():
             if not (name in claims and self._is_rejected(daemon)):
                 claims.setdefault(name, []).append(daemon.claim)
+        for name, claim in instance.sent_daemons:  # it may land though it is no longer wanted
+            claims.setdefault(name, []).append(claim)
         return {name: _envelope(versions) for name, versions in claims.items()}
 
     def should_install(self, instance: Instance, daemon: Daemon) -> bool:

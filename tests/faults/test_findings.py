@@ -290,3 +290,20 @@ async def test_virtual_time_reaches_a_timer_that_is_due_within_the_loops_resolut
     await asyncio.sleep(0)
 
     assert seen == [1e-9]
+
+
+@story
+async def test_a_daemon_that_is_removed_while_it_is_being_sent_keeps_its_room_until_it_has_gone():
+    world = World(LARGE, {"Daemons": GREEDY_DAEMON})
+    world.submit("a")
+    await world.wait(10)
+    instance = world.pool.instances[0]
+    instance.host.run_daemon = slowed(instance.host.run_daemon, 60)
+    await world.wait(60)
+
+    world.pool.configure([])
+
+    await world.wait(10)
+    assert "logs" in instance.claims
+    await world.wait(100)
+    assert "logs" not in instance.claims and not world.bought[0].daemons
