@@ -39,6 +39,7 @@ class Load(NamedTuple):
     vms: int
     real_vms: int
     vcpus: int
+    open_files: int | None
 
     def submissions(self) -> Iterator[bytes]:
         total = self.queued + self.vms * self.vcpus  # as many are then still queued at the end
@@ -117,6 +118,9 @@ def run(service: Service, load: Load, told: TextIO) -> float:
     variables = os.environ | {"REAL_VMS": str(load.real_vms), "OUTAGE": str(outage)}
     with Path(told.name).open("a") as output:
         live.start(service, stdout=output, start_new_session=True, env=variables)
+    if load.open_files:  # not by `ulimit`, which would hold the loopback cloud to it too
+        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.prlimit(service.process.pid, resource.RLIMIT_NOFILE, (load.open_files, most))
     told.read()  # of its imports and set-up
     with phase("Submit", service, told, stalls):
         for lines in submissions:
@@ -146,6 +150,7 @@ def run(service: Service, load: Load, told: TextIO) -> float:
 @click.option("--vms", default=1000, show_default=True)
 @click.option("--real-vms", default=1000, show_default=True, help="The rest are in memory.")
 @click.option("--vcpus", default=16, show_default=True, help="Of each VM.")
+@click.option("--open-files", type=int, help="How many the service may have.")
 @click.option("--megabytes", default=600, show_default=True, help="The target for peak memory.")
 @click.option("--postgres", is_flag=True)
 def main(megabytes: int, postgres: bool, **sizes: int) -> None:
