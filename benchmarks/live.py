@@ -7,6 +7,7 @@ import timeit
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, contextmanager
 from http.client import HTTPConnection
+from io import BytesIO
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from urllib.parse import urlsplit
@@ -69,7 +70,10 @@ def call(url: str, body: bytes | None = None, token: str = MANAGEMENT_TOKEN) -> 
     parts = urlsplit(url)
     with closing(HTTPConnection(parts.netloc, timeout=PATIENCE)) as connection:
         headers = {"Authorization": f"Bearer {token}"} if token else {}
-        connection.request("POST" if body else "GET", f"{parts.path}?{parts.query}", body, headers)
+        headers["Content-Length"] = str(len(body or b""))
+        # As a file, a large body is sent in pieces, each of which has the whole timeout.
+        sent = BytesIO(body) if body and len(body) > 2**20 else body
+        connection.request("POST" if body else "GET", f"{parts.path}?{parts.query}", sent, headers)
         reply = connection.getresponse()
         content = reply.read()
     if reply.status not in (200, 404):

@@ -33,7 +33,7 @@ from dispatch.model.printed import Stream
 from dispatch.placement.chooser import Chooser
 
 BASE = "/dispatch/v1"
-CHUNK = 2**12  # bytes of a submission that are checked before other tasks get a turn
+CHUNK = 2**14  # bytes of a submission that are checked before other tasks get a turn
 STEP = 500  # containers in one transaction, so that other writes get their turn
 MAX_KEY = 200
 MAX_LOGGED = 100  # UUIDs in one line of the audit log

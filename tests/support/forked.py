@@ -74,4 +74,5 @@ def _run(argv, environment, streams):
         with Path(path).open("ab" if number else "rb") as file:
             os.dup2(file.fileno(), number)
     sys.argv, sys.stdin = argv, os.fdopen(0, closefd=False)
+    sys.stdin.buffer.raw.name = "<stdin>"
     main(prog_name=argv[0])
