@@ -83,7 +83,7 @@ class CrunchRunMachine(RunnerMachine):
             state = State.CANCELLED if has_begun else State.QUEUED
             seconds = task.program.seconds_to_stop if has_begun else 0
             self._after(seconds, task, lambda: self._finish(task, state, Ending(Cause.CANCELLED)))
-            if is_stuck(task):
+            if has_begun and is_stuck(task):
                 self._after(LONG_AFTER, task, lambda: self._finish_if_wanted(task))
         raise HostRefused("it is still alive")
 
