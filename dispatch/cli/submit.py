@@ -13,6 +13,7 @@ import click
 from dispatch.cli.client import controller_client, team_option
 from dispatch.cli.display import note, plain
 from dispatch.cli.options import Dollars, with_settings
+from dispatch.cli.progress import progress_lines
 from dispatch.client import routes
 from dispatch.client.connection import Refused
 from dispatch.client.files import Uploader
@@ -66,14 +67,16 @@ def submit(settings: "Settings", file: BinaryIO, batch: str | None, budget: floa
     lines = _read(file, name)
     content = _with_uploads(Uploader(client, posixpath.dirname(name)), name, lines)
     try:
-        uuids = routes.submit(
-            client,
-            content,
-            routes.new_key(),
-            batch,
-            budget,
-            warn=lambda text: note(f"warning: {_with_location(text, name, lines)}"),
-        )
+        with progress_lines() as show:
+            client.on_progress = lambda part: show(f"{part:.0%} sent")
+            uuids = routes.submit(
+                client,
+                content,
+                routes.new_key(),
+                batch,
+                budget,
+                warn=lambda text: note(f"warning: {_with_location(text, name, lines)}"),
+            )
     except Refused as error:
         if error.status != 400:
             raise

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 CONNECT_TIMEOUT = 10
 TIMEOUT = 120
 RESTART_TIMEOUT = 600
+PIECE = 2**20  # bytes of a request, each of which may take the whole TIMEOUT to send
 RETRY_INTERVAL = 0.25
 TOKEN_REFUSED = "the service refused the token: check $DISPATCH_TOKEN, or use its --config"
 LOOPBACK_FOR = {"0.0.0.0": "127.0.0.1", "::": "::1", None: "localhost"}
@@ -64,6 +65,7 @@ class Connection:
         self.team: str | None = None  # as which an admin acts
         self.has_connected = False
         self.on_lost: Callable[[], None] = lambda: None
+        self.on_progress: Callable[[float], None] = lambda part_sent: None
 
     def get(self, path: str, **params: object) -> Any:
         return self.send("GET", path, params).json()
@@ -148,6 +150,8 @@ class Connection:
         authorization = {"Authorization": f"Bearer {self._token}".encode()}
         if self.team is not None:
             target += ("&" if "?" in target else "?") + encode({"team": self.team})
+        if isinstance(body, bytes) and len(body) > PIECE:
+            headers, body = {**headers, "Content-Length": str(len(body))}, self._in_pieces(body)
         url, connection = self._connect()
         try:
             with closing(connection):
@@ -162,6 +166,11 @@ class Connection:
         except (OSError, http.client.HTTPException) as error:
             self._try_last(url)
             raise Unreachable(f"no answer from the service: {printable(str(error))}") from None
+
+    def _in_pieces(self, body: bytes) -> Iterator[bytes]:
+        for start in range(0, len(body), PIECE):
+            yield body[start : start + PIECE]
+            self.on_progress(min((start + PIECE) / len(body), 1))
 
     def _connect(self) -> tuple[SplitResult, http.client.HTTPConnection]:
         """To the first URL that answers. http.client takes no notice of proxy variables."""

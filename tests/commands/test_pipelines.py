@@ -3,7 +3,7 @@
 import asyncio
 import json
 
-from dispatch.client import routes
+from dispatch.client import connection, routes
 from tests.support.controller import TRUE
 from tests.support.waiting import eventually
 
@@ -60,6 +60,15 @@ async def test_run_follows_each_member_and_exits_as_the_first_that_failed(user, 
 
     detached = await user("run", "--detach", "--array", "0-1", "--after", uuids[0], "true")
     assert detached.stdout.split() == (await controller.uuids())[3:]
+
+
+async def test_a_large_submission_goes_in_pieces_and_shows_progress(user, controller, monkeypatch):
+    lines = f"{json.dumps(TRUE)}\n" * 100
+    monkeypatch.setattr(connection, "PIECE", len(lines) // 4)
+
+    result = await user("submit", "-", input=lines)
+
+    assert (len(result.stdout.split()), result.stderr) == (100, "25% sent\n")
 
 
 async def test_an_interrupted_cancel_says_how_to_finish(user, controller, monkeypatch):
