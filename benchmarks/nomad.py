@@ -148,7 +148,8 @@ def _is_idle() -> bool:
 
 def _main(binary: str, image: str = "") -> None:
     with TemporaryDirectory(prefix="nomad-") as name, _agent(Path(binary), Path(name), image):
-        print(json.dumps(measure(partial(_submit, image, Path(name)), _is_idle, Path(name))))
+        submit = partial(_submit, image, Path(name))
+        print(json.dumps(measure(submit, _is_idle, Path(name), image)))
 
 
 if __name__ == "__main__":

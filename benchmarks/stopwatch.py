@@ -12,7 +12,7 @@ from benchmarks.live import wait_for
 
 AT_A_TIME = 16
 WARM_UP = 2 * AT_A_TIME
-BATCH = 160
+BATCH = {"containers": 48, "processes": 160}
 BATCHES = 3
 SINGLES = 21
 
@@ -24,7 +24,7 @@ class Figures(NamedTuple):
     seconds_to_start: float
 
 
-def measure(submit: Submit, is_idle: Callable[[], bool], directory: Path) -> Figures:
+def measure(submit: Submit, is_idle: Callable[[], bool], directory: Path, image: str) -> Figures:
     """Medians. `directory` is one that the processes may write in."""
     marks, rng = directory / "marks", Random(0)
 
@@ -43,4 +43,5 @@ def measure(submit: Submit, is_idle: Callable[[], bool], directory: Path) -> Fig
 
     seconds_until_all_ran(WARM_UP)
     to_start = median(seconds_until_all_ran(1) for _ in range(SINGLES))
-    return Figures(BATCH / median(seconds_until_all_ran(BATCH) for _ in range(BATCHES)), to_start)
+    batch = BATCH["containers" if image else "processes"]
+    return Figures(batch / median(seconds_until_all_ran(batch) for _ in range(BATCHES)), to_start)

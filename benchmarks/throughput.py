@@ -31,7 +31,7 @@ def measure_dispatch(engine: str, image: str) -> Figures:
             record = {"command": command, "vcpus": 1, "ram": f"{nomad.MEGABYTES}MiB", **inside}
             live.submit(service, live.json_lines([record] * count))
 
-        return measure(submit, lambda: not service.containers(), shared)
+        return measure(submit, lambda: not service.containers(), shared, image)
 
 
 def show(name: str, figures: Figures) -> Figures:
