@@ -13,6 +13,7 @@ from dispatch.model.cloud import (
 )
 from dispatch.sim.cloud import MemoryCloud
 from tests.faults.diary import later, now
+from tests.faults.scenario import LARGE_VCPUS
 
 NO_ENGINE = "docker is not installed"
 REFUSALS = {
@@ -41,7 +42,10 @@ class FaultyCloud(MemoryCloud):
 
     def calm(self):
         """A quota stays, but with room for the largest type."""
-        self.vcpu_quota = {spot: max(quota, 8) for spot, quota in self.vcpu_quota.items()}
+        self.vcpu_quota = {spot: max(it, LARGE_VCPUS) for spot, it in self.vcpu_quota.items()}
+
+    def lift_quotas(self):
+        self.vcpu_quota = dict.fromkeys(self.vcpu_quota, inf)
 
     async def create(self, order):
         if order.token in self._orders:

@@ -13,10 +13,11 @@ from dispatch.sim.machine import SUCCESS, Program
 GB = 10**9
 SECRET = "hush-hush"
 TIMEOUT_TERM = 60
+LARGE_VCPUS = 8
 MENU = {
     "small": {"VCPUs": 2, "RAM": "10GB", "IncludedScratch": "50GB", "Price": 0.1},
     "medium": {"VCPUs": 4, "RAM": "20GB", "IncludedScratch": "100GB", "Price": 0.14},
-    "large": {"VCPUs": 8, "RAM": "40GB", "IncludedScratch": "100GB", "Price": 0.4},
+    "large": {"VCPUs": LARGE_VCPUS, "RAM": "40GB", "IncludedScratch": "100GB", "Price": 0.4},
     "gpu": {
         "VCPUs": 8,
         "RAM": "40GB",

@@ -13,7 +13,7 @@ from dispatch.sim.loop import VirtualLoop
 from dispatch.sim.machine import Program
 from tests.faults import books, mishaps
 from tests.faults.diary import Diary, later, now
-from tests.faults.scenario import GB, SECRET, Work
+from tests.faults.scenario import GB, LARGE_VCPUS, SECRET, Work
 from tests.faults.simulation import Simulation
 
 ENOUGH_FOR_EVERY_FAULT = 150  # seeds
@@ -123,8 +123,13 @@ def attend(sim, waited):
 
 async def crowd(sim):
     """Small containers keep coming, so that no VM would ever empty for a large one by itself."""
-    scenario, large = sim.scenario, None
+    scenario, large, most_vcpus = sim.scenario, None, 0
     for number in range(MAX_OVERTAKERS):
+        most_vcpus = max(most_vcpus, sum(it.type.vcpus for it in sim.cloud.machines.values()))
+        if number == MAX_OVERTAKERS // 2 and most_vcpus < LARGE_VCPUS:
+            # Busy VMs are not emptied for a type that the quota may never allow.
+            sim.diary.note("an operator has the quota raised")
+            sim.cloud.lift_quotas()
         if number == 12:
             large = scenario.container(Request(5000, GB))
             sim.submit(Work(large, Program(1), priority=900))

@@ -176,7 +176,7 @@ async def course(sim):
     await seeds.storm(sim, length, dice.choice([40, 80, 160]))
 
     sim.calm()
-    sim.cloud.vcpu_quota = dict.fromkeys([False, True], inf)
+    sim.cloud.lift_quotas()
     seeds.fix_daemons(sim)
     await seeds.settle(sim, 9, lambda: list(sim.in_flight))
     for name in names:
