@@ -14,6 +14,7 @@ import pytest
 from tests.support.docker import running_docker
 from tests.support.programs import free_port, require
 from tests.support.service import MANAGEMENT_TOKEN, ROOT_TOKEN
+from tests.support.waiting import until
 
 ROOT = Path(__file__).parents[2]
 TYPES = {"small": {"VCPUs": 2, "RAM": "8GB", "Price": 0.1}}
@@ -112,8 +113,8 @@ def test_no_request_fails_through_a_deploy_a_broken_one_a_drain_and_a_kill(docke
             service.until(lambda: web(service)["stopping"])
             service.kill()
             before = answers.total()
+            until(lambda: answers.total() > before + 1, "answers while the service is down")
             service.start()
-            assert answers.total() > before
             service.until(is_settled)
             service.until(lambda: (200, "three") in answers)
 

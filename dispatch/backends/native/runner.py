@@ -23,7 +23,6 @@ from dispatch.model.resources import InstanceType
 from dispatch.runner.wire import ENGINE_GRACE, ENGINE_TIMEOUT, Json, decode
 
 REPLY_TIMEOUT = 90.0
-OUR_NAME = f"process {os.getpid()} on {socket.gethostname()}"
 
 
 class RunnerHost:
@@ -159,7 +158,7 @@ class RunnerHost:
         except BaseException:
             channel.close()
             raise
-        if self._channel and previous not in ("", OUR_NAME):
+        if self._channel and previous not in ("", _our_name()):
             self._rivals.append(previous)
         return channel
 
@@ -181,10 +180,14 @@ class RunnerHost:
         return {**spec, "registry_auth": auth, "registry_auth_error": problem}
 
 
+def _our_name() -> str:
+    return f"process {os.getpid()} on {socket.gethostname()}"
+
+
 def _session_flags(settings: Settings, vm_id: str, instance_type: InstanceType) -> list[str]:
     flags = [
         f"--instance-id={vm_id}",
-        f"--dispatcher={OUR_NAME}",
+        f"--dispatcher={_our_name()}",
         f"--gpu-stack={instance_type.gpus.stack}",
         f"--engine-timeout={ENGINE_TIMEOUT}",
         f"--engine-grace={ENGINE_GRACE}",
