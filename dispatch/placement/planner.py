@@ -31,6 +31,9 @@ TOO_MANY_SUPERVISORS = "as many workflow runners are running as SupervisorFracti
 # An order uses up budget, which can change the next cycle's choices so that it looks unneeded.
 # Were it cancelled at once, the cycle after that would place it again, and so on without a pause.
 MIN_ORDER_AGE = 1.0
+# Containers that are bought for together. More would pack no better, and would make a cycle go
+# through a long queue before it found that the limits allow no more instances.
+ENOUGH_TO_PACK = 2000
 
 
 def plan(settings: Settings, snapshot: Snapshot, history: History) -> Plan:
@@ -54,6 +57,7 @@ class _Cycle:
         self._admitted = self._snapshot.admission.containers
         self._supervisors = SupervisorShare(self._snapshot, self._budget)
         self._demands: list[Demand] = []  # that have not been bought for yet
+        self._unbought = 0  # the containers in those
         self._planned: list[Node] = []  # bought in this cycle, and not full
         self._with_room: dict[tuple[Availability, Shape], list[Node]] = {}  # as the cycle began
         self._blocked: dict[Cursor, None] = {}
@@ -121,9 +125,11 @@ class _Cycle:
             return count
         demand = Demand(cursor, cursor.head, left)
         self._demands.append(demand)
+        self._unbought += left
         # A blocked container must get its reservation before those behind it are served, and a
         # supervisor's instance must be known before the next supervisor is placed.
-        if shape.supervisor or not self._policy.offers(cursor.group):
+        is_urgent = shape.supervisor or not self._policy.offers(cursor.group)
+        if is_urgent or self._unbought >= ENOUGH_TO_PACK:
             self._buy()
             return count - demand.count
         return count
@@ -199,7 +205,7 @@ class _Cycle:
     # Buying
 
     def _buy(self) -> None:
-        demands, self._demands = self._demands, []
+        demands, self._demands, self._unbought = self._demands, [], 0
         wanting = []
         for demand in demands:
             if demand.shape.supervisor and not self._may_add_supervisor(demand):
