@@ -1,5 +1,6 @@
 """What is particular to Policy: pack, in virtual time."""
 
+from math import ceil
 from pathlib import Path
 
 import pytest
@@ -11,6 +12,7 @@ from dispatch.placement.capacity import Shape
 from dispatch.placement.fleet import Availability, Fleet
 from dispatch.placement.history import MAX_KINDS, History
 from dispatch.placement.pending import MAX_EXACT_GROUPS, Pending, PendingQueue
+from dispatch.placement.planner import ENOUGH_TO_PACK
 from dispatch.sim.cloud import BOOT_SECONDS
 from dispatch.sim.machine import Program
 from tests.support.planning import Table
@@ -77,6 +79,16 @@ def test_the_room_that_it_has_bought_is_not_refused_in_the_next_pass(vcpus, gib)
         table.decide()
 
         assert not table.bought
+
+
+def test_a_backlog_that_is_bought_for_in_parts_gets_no_more_instances_than_it_fills():
+    table = Table("pack", {"large": {"VCPUs": 128, "RAM": "512GB", "Price": 1}})
+    for number in range(3 * ENOUGH_TO_PACK):
+        table.wait(str(number), priority=1 + number % 7)
+
+    table.decide()
+
+    assert len(table.bought) == ceil(3 * ENOUGH_TO_PACK / 128)
 
 
 @story
