@@ -2,13 +2,12 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
-from itertools import product
+from itertools import chain, product
 from typing import Protocol, runtime_checkable
 
 from dispatch.api.exposition import Family, gather_families
 from dispatch.api.waiting import waiting_counts
-from dispatch.model.container import State, Status
-from dispatch.model.turns import in_turns
+from dispatch.model.container import State
 from dispatch.placement.snapshot import Obstacle
 from dispatch.pool.instance import IdleBehavior, Instance, WorkerState
 from dispatch.pool.stats import Stats
@@ -17,7 +16,6 @@ from dispatch.scheduler.dispatcher import Dispatcher
 CATEGORIES = ("inuse", "hold", "booting", "unknown", "idle")
 BOOT_OUTCOMES = ("success", "failure", "aborted", "disappeared")
 OPERATIONS = ("Create", "List", "Destroy", "SetTags")
-ENTRIES_AT_ONCE = 5000
 
 
 @runtime_checkable
@@ -31,7 +29,7 @@ class HasSubnets(Protocol):
 async def arvados_metrics(dispatcher: Dispatcher) -> list[Family]:
     return await gather_families(
         "arvados_dispatchcloud",
-        _containers(dispatcher, await _longest_wait(dispatcher)),
+        _containers(dispatcher),
         _limits(dispatcher),
         _instances(dispatcher),
         _probes(dispatcher),
@@ -41,22 +39,18 @@ async def arvados_metrics(dispatcher: Dispatcher) -> list[Family]:
     )
 
 
-async def _longest_wait(dispatcher: Dispatcher) -> float:
-    runs = dispatcher.pool.runs
-    earliest = now = dispatcher.clock.wall()
-    async for entries in in_turns(list(dispatcher.mirror.entries.values()), ENTRIES_AT_ONCE):
-        for entry in entries:
-            since = entry.queued_at
-            if since < earliest and _wants_to_start(entry.status) and entry.status.uuid not in runs:
-                earliest = since
-    return (now - earliest).total_seconds()
+def _longest_wait(dispatcher: Dispatcher) -> float:
+    mirror, now = dispatcher.mirror, dispatcher.clock.wall()
+    locked = (
+        entry.queued_at
+        for uuid, entry in mirror.taken.items()
+        if entry.status.state is State.LOCKED and entry.status.priority > 0
+        if uuid not in dispatcher.pool.runs
+    )
+    return (now - min(chain([now], mirror.queued_since, locked))).total_seconds()
 
 
-def _wants_to_start(status: Status) -> bool:
-    return status.priority > 0 and status.state in (State.QUEUED, State.LOCKED)
-
-
-def _containers(dispatcher: Dispatcher, longest_wait: float) -> Iterator[Family]:
+def _containers(dispatcher: Dispatcher) -> Iterator[Family]:
     waiting = waiting_counts(dispatcher.scheduler)
     yield Family(
         "gauge",
@@ -83,7 +77,7 @@ def _containers(dispatcher: Dispatcher, longest_wait: float) -> Iterator[Family]
         "gauge",
         "containers_longest_wait_time_seconds",
         "Age of the oldest container that waits.",
-        longest_wait,
+        _longest_wait(dispatcher),
     )
     yield Family(
         "summary",

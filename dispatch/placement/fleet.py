@@ -1,6 +1,6 @@
 """The instances as the planner sees them, indexed so that a cycle need not visit every one."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass, field
 from enum import Enum, auto
@@ -65,10 +65,17 @@ class _Bucket:
     """Instances of one type that have the same CPU free."""
 
     views: dict[int, InstanceView] = field(default_factory=dict)
+    frees: Counter[Resources] = field(default_factory=Counter)  # thousands may have the same
 
     @cached_property
     def most_free(self) -> Resources:
-        return Resources.envelope(view.capacity.free for view in self.views.values())
+        return Resources.envelope(self.frees)
+
+    def count(self, free: Resources, change: int) -> None:
+        self.frees[free] += change
+        if not self.frees[free]:
+            del self.frees[free]
+        vars(self).pop("most_free", None)
 
 
 class Fleet:
@@ -85,7 +92,7 @@ class Fleet:
         self.pinned: dict[int, InstanceView] = {}  # those that have a tenant that lasts
         self.hosts: dict[str, dict[int, InstanceView]] = {}  # the same, by Shape.service
         self._buckets: dict[Availability, dict[tuple[str, int], _Bucket]] = {
-            availability: {} for availability in Availability
+            availability: defaultdict(_Bucket) for availability in Availability
         }
 
     def put(self, view: InstanceView) -> bool:
@@ -93,18 +100,14 @@ class Fleet:
         if self.views.get(view.key) == view:
             return False
         self.remove(view.key)
-        self.containers += len(view.tenants)
-        self.types[view.type] += 1
-        self.closed[view.closed] += 1
+        self._count(view, +1)
         for table in self._tables_of(view):
             table[view.key] = view
         return True
 
     def remove(self, key: int) -> None:
         if view := self.views.get(key):
-            self.containers -= len(view.tenants)
-            self.types[view.type] -= 1
-            self.closed[view.closed] -= 1
+            self._count(view, -1)
             for table in self._tables_of(view):
                 del table[key]
             buckets = self._buckets[view.availability]
@@ -151,10 +154,17 @@ class Fleet:
                     best, least = view, lacks
         return best
 
+    def _count(self, view: InstanceView, change: int) -> None:
+        self.containers += change * len(view.tenants)
+        self.types[view.type] += change
+        self.closed[view.closed] += change
+        self._bucket_of(view).count(view.capacity.free, change)
+
+    def _bucket_of(self, view: InstanceView) -> _Bucket:
+        return self._buckets[view.availability][_bucket_key(view)]
+
     def _tables_of(self, view: InstanceView) -> Iterator[dict[int, InstanceView]]:
-        bucket = self._buckets[view.availability].setdefault(_bucket_key(view), _Bucket())
-        vars(bucket).pop("most_free", None)  # the caller is about to change it
-        yield from (self.views, bucket.views)
+        yield from (self.views, self._bucket_of(view).views)
         if view.idle_since is not None:
             yield self.idle
         if view.unsent:

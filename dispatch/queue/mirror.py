@@ -73,6 +73,7 @@ class Mirror:
         self.entries: dict[str, Entry] = {}
         self.taken: dict[str, Entry] = {}  # those of the entries that are no longer Queued
         self.counts: Counter[tuple[State, str]] = Counter()  # a pair that empties stays, as 0
+        self.queued_since: Counter[datetime] = Counter()  # of the Queued ones that are wanted
         self.identity = ""
         self.held_as_of = -inf  # when the latest whole read of our containers began
         self.refusals = Refusals(controller)
@@ -167,13 +168,13 @@ class Mirror:
             state = entry.status.state
             log.info("dropping container from queue", ContainerUUID=uuid, State=state.value)
             self.taken.pop(uuid, None)
-            self.counts[state, entry.type_name] -= 1
+            self._count(entry, -1)
             self._changed(entry.status)
 
     def choose(self, entry: Entry, request: Request) -> None:
         """Has it placed as that request, which need not be its own."""
         if (shape := self._chooser.choose(request)) is not entry.shape:
-            self.counts[entry.status.state, entry.type_name] -= 1
+            self._count(entry, -1)
             entry.shape = shape
             self._index(entry)
             self._refuse_if_unfit(entry)
@@ -234,14 +235,22 @@ class Mirror:
 
     def _update(self, entry: Entry, status: Status) -> None:
         if status != entry.status:
-            self.counts[entry.status.state, entry.type_name] -= 1
+            self._count(entry, -1)
             entry.status = status
             self._index(entry)
             self._refuse_if_unfit(entry)
 
+    def _count(self, entry: Entry, change: int) -> None:
+        status, since = entry.status, entry.queued_at
+        self.counts[status.state, entry.type_name] += change
+        if status.state is State.QUEUED and status.priority > 0:
+            self.queued_since[since] += change
+            if not self.queued_since[since]:
+                del self.queued_since[since]
+
     def _index(self, entry: Entry) -> None:
         status = entry.status
-        self.counts[status.state, entry.type_name] += 1
+        self._count(entry, +1)
         if status.state is State.QUEUED:
             self.taken.pop(status.uuid, None)
         else:
