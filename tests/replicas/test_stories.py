@@ -5,6 +5,7 @@ from itertools import pairwise
 import pytest
 
 from dispatch.controller.services.rules import is_listed
+from dispatch.model.cloud import NoCapacity
 from dispatch.model.container import Cause, Ending, State
 from dispatch.model.host import Health
 from dispatch.model.resources import Port
@@ -247,11 +248,11 @@ async def test_replicas_serve_through_a_spot_notice_and_leave_the_list_before_te
     assert fewest(world) == (4 if boot == 60 else 2)
 
 
-async def left_on_a_huge_vm(**cloud_vms):
+async def left_on_a_huge_vm(fields=None, **cloud_vms):
     world = ServiceWorld(TYPES, {"Policy": "pack"}, PollInterval="50s", **cloud_vms)
     world.submit("batch", 200, vcpus=30)
     await world.running("batch")
-    await world.deploy()
+    await world.deploy(**fields or {})
     await world.settled()
     world.history.clear()
     assert world.hosts() == ["huge"]
@@ -268,6 +269,19 @@ async def test_a_replica_moves_off_a_huge_vm_once_batch_work_has_left_and_then_s
 
     assert [it.type.name for it in world.cloud.machines.values()] == ["small"]
     assert fewest(world) == 1 and len(world.starts) == 3
+
+
+@story
+async def test_a_replica_that_is_stopped_only_to_come_back_is_moved_ever_more_rarely():
+    async def sold_out(order):
+        raise NoCapacity("sold out")
+
+    world = await left_on_a_huge_vm({"max_surge": 0, "max_unavailable": 1})
+    world.cloud.create = sold_out
+    await world.wait(3600)
+
+    first, second, third = (task.accepted_at for _, task in world.starts[2:])
+    assert second - first > 600 and third - second > 1200 and world.hosts() == ["huge"]
 
 
 @story

@@ -34,6 +34,7 @@ class Consolidator:
         self._due: dict[int, float] = {}  # when to examine each instance that has only replicas
         # A move that saved nothing must not be repeated at once, or replicas would go in circles.
         self._backoffs: dict[str, Backoff] = {}
+        self._bill_before: dict[str, float] = {}  # by service, until its last move has been judged
 
     def step(self, services: Mapping[str, Service]) -> None:
         now, fleet = self._dispatcher.clock.now(), self._pool.fleet
@@ -44,6 +45,7 @@ class Consolidator:
             for key, view in fleet.pinned.items()
             if has_only_replicas(view)
         }
+        self._judge_moves(services, now)
         self._backoffs = {key: it for key, it in self._backoffs.items() if key in services}
         if self._move:
             self._follow(self._move, services, now)
@@ -80,8 +82,14 @@ class Consolidator:
         self._move = None
         if move.instance.key in self._pool.instances:
             self._pool.handle(move.instance, VacatingSet(False, reason))
-        for key in move.services:
-            if self._bill() < move.bill:
+        self._bill_before |= dict.fromkeys(move.services, move.bill)
+
+    def _judge_moves(self, services: Mapping[str, Service], now: float) -> None:
+        """Only once a service is whole: while a replica has no instance, the bill looks lower."""
+        for key in list(self._bill_before):
+            if key in services and not _is_settled(services[key]):
+                continue
+            if self._bill() < self._bill_before.pop(key):
                 self._backoffs.pop(key, None)
             else:
                 self._backoffs.setdefault(key, Backoff(600, 86400)).fail(now)
