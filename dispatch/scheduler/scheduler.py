@@ -29,7 +29,7 @@ from dispatch.scheduler.reconcile import Action, Step, reconcile
 
 RECONCILED_AT_ONCE = 250  # between which other tasks get their turn
 # These keep a pass short, and the calls that it makes from timing out behind one another.
-MAX_LOCKS_UNDER_WAY = 100
+MAX_LOCKS_UNDER_WAY = 200
 MAX_UNSENT_ORDERS = 200
 MAX_BOOTING = 1000
 MAX_ACTIONS = MAX_LOCKS_UNDER_WAY + MAX_UNSENT_ORDERS
